@@ -1,0 +1,1 @@
+"""An LLM inference engine for NVIDIA GPUs, in Python and Triton."""
