@@ -1,0 +1,108 @@
+"""Typed access to a checkpoint's JSON files, with errors that name the file and the key."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenjet.core.errors import CheckpointError
+
+_LARGEST = 2**53  # above this a number is no longer exact as a float
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    """A JSON object. A null counts as absent, and a key with no default is required."""
+
+    where: str
+    values: Mapping[str, Any]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def invalid(self, key: str, expected: str) -> CheckpointError:
+        value = self.get(key)
+        found = "missing" if value is None else reprlib.repr(value)
+        return CheckpointError(
+            f"{self.where}: {key} is {found}, but must be {expected}. "
+            "Correct it, or download the model again."
+        )
+
+    def unsupported(self, what: str, remedy: str) -> CheckpointError:
+        return CheckpointError(f"{self.where}: {what} is not supported. {remedy}")
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not least <= value <= _LARGEST or value % 1:
+            raise self.invalid(key, f"a whole number of at least {least}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= _LARGEST or not (value or zero):
+            raise self.invalid(key, "a number of at least 0" if zero else "a number above 0")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            raise self.invalid(key, "a string")
+        return value
+
+    def items(self, key: str, kind: type) -> list[Any]:
+        """A list of `kind`. A lone value is a list of one, and an absent one is empty."""
+        value = self.get(key, [])
+        items = value if isinstance(value, list) else [value]
+        if any(type(item) is not kind for item in items):
+            raise self.invalid(key, f"a list of {kind.__name__}")
+        return items
+
+    def section(self, key: str) -> Fields:
+        """A nested object, empty if absent."""
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return Fields(f"{self.where}: {key}", value)
+
+
+def read_text(path: Path) -> str:
+    """Read a file as editors save it: UTF-8 or UTF-16, with any BOM and any line ends."""
+    data = path.read_bytes()
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+    if text.startswith("version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_fields(path: Path) -> Fields:
+    """Read a JSON object. A file that does not exist gives an empty one."""
+    if not path.exists():
+        return Fields(str(path), {})
+    text = read_text(path)
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} is not valid JSON: {error}. Correct it, or download the model again."
+        ) from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} must hold a JSON object. Download the model again.")
+    return Fields(str(path), values)

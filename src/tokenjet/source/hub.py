@@ -1,0 +1,87 @@
+"""Downloads from the Hugging Face Hub, through its cache. Imported only for hub ids."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from tokenjet.source.weights import INDEX, missing_weights, weight_names
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    INDEX,
+)
+
+
+def fetch_small_files(repo_id: str, revision: str | None) -> Path:
+    """The snapshot's folder, with all but the weights. A whole cached model needs no network."""
+    config = huggingface_hub.try_to_load_from_cache(repo_id, "config.json", revision=revision)
+    cached = Path(config).parent if isinstance(config, str) else None
+    if cached and (cached / "tokenizer.json").is_file() and not _absent_weights(cached):
+        return cached
+    try:
+        return _download(repo_id, revision, _SMALL_FILES)
+    except OSError:
+        if cached is None:
+            raise
+        return cached
+
+
+def fetch_weights(repo_id: str, folder: Path) -> None:
+    """Download the weights that `folder` lacks, from the commit that its config came from."""
+    absent = _absent_weights(folder)
+    if not absent:
+        return
+    commit = folder.name
+    _download(repo_id, commit, absent)
+    if absent := _absent_weights(folder):
+        try:
+            present = huggingface_hub.list_repo_files(repo_id, revision=commit)
+        except Exception as error:
+            raise _explain(repo_id, commit, error) from error
+        if absent[0] in present:
+            raise OSError(f"Could not download {absent[0]} of {repo_id}. Try again.")
+        raise missing_weights(repo_id, absent[0], present)
+
+
+def _absent_weights(folder: Path) -> list[str]:
+    return [name for name in weight_names(folder) if not (folder / name).is_file()]
+
+
+def _download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=[*names])
+        )
+    except Exception as error:  # each major version raises another HTTP library's errors
+        raise _explain(repo_id, revision, error) from error
+
+
+def _explain(repo_id: str, revision: str | None, error: Exception) -> OSError:
+    if isinstance(error, errors.GatedRepoError):
+        return PermissionError(
+            f"{repo_id} is gated. Accept its terms on its Hugging Face page, then set HF_TOKEN "
+            "or run `hf auth login`."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return FileNotFoundError(
+            f"{repo_id} has no revision {revision!r}. Give a branch, a tag or a commit."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return FileNotFoundError(
+            f"{repo_id} is neither a folder nor a model on the Hugging Face Hub. Check the "
+            "spelling, and set HF_TOKEN if the model is private."
+        )
+    reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return OSError(
+        f"{repo_id} is not a folder, and downloading it failed: {reason}. "
+        "Check the name, the network, the free disk space and HF_HUB_OFFLINE."
+    )

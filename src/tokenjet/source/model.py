@@ -1,0 +1,101 @@
+"""Opening a model: its files, its shape and its generation defaults."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenjet.core.errors import CheckpointError, SettingError
+from tokenjet.core.shape import ModelShape
+from tokenjet.source.architecture import read_shape, with_defaults
+from tokenjet.source.fields import Fields, read_fields
+from tokenjet.source.weights import missing_weights, weight_names
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    """A model whose config has been read and accepted. It can be sent to another process."""
+
+    name: str  # as the user gave it
+    folder: Path  # holds the config and the tokenizer; the weights may not be there yet
+    shape: ModelShape
+    eos_token_ids: tuple[int, ...]  # of config.json and generation_config.json, within the vocab
+    sampling_defaults: Mapping[str, Any] = field(hash=False)  # under SamplingParams' names
+    from_hub: bool = False
+
+    def weight_files(self) -> tuple[Path, ...]:
+        """The safetensors files, downloaded now if need be."""
+        if self.from_hub:
+            from tokenjet.source.hub import fetch_weights
+
+            fetch_weights(self.name, self.folder)
+        names = weight_names(self.folder)
+        for name in names:
+            if not (self.folder / name).is_file():
+                present = [file.name for file in self.folder.iterdir() if file.is_file()]
+                raise missing_weights(self.name, name, present)
+        return tuple(self.folder / name for name in names)
+
+
+def open_model(model: str | os.PathLike[str], revision: str | None = None) -> ModelSource:
+    """Read a folder or a hub id, without downloading weights. `revision` is for hub ids.
+
+    Raises `CheckpointError` for what is damaged or unsupported, and `OSError` for what is missing.
+    """
+    name = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if not isinstance(name, str) or not name.strip():
+        raise SettingError(f"model is {model!r}. Give a folder or a Hugging Face model id.")
+    folder = Path(os.path.expanduser(name)).absolute()
+    from_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(name)) and not folder.exists()
+    if from_hub:
+        from tokenjet.source.hub import fetch_small_files
+
+        folder = fetch_small_files(name, revision)
+    elif not folder.exists():
+        raise FileNotFoundError(
+            f"The folder {name} does not exist. Give a model's folder, or a Hugging Face id "
+            "such as Qwen/Qwen3-0.6B."
+        )
+    _check_layout(name, folder)
+
+    config = with_defaults(read_fields(folder / "config.json"))
+    shape = read_shape(config, read_fields(folder / "hf_quant_config.json"))
+    generation = read_fields(folder / "generation_config.json")
+    ends = dict.fromkeys(config.items("eos_token_id", int) + generation.items("eos_token_id", int))
+    eos_token_ids = tuple(token for token in ends if 0 <= token < shape.vocab_size)
+    return ModelSource(name, folder, shape, eos_token_ids, _sampling_defaults(generation), from_hub)
+
+
+def _check_layout(name: str, folder: Path) -> None:
+    if (folder / "config.json").is_file():
+        return
+    if folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
+        raise CheckpointError(f"{name} is GGUF, which is not supported. Use safetensors weights.")
+    if folder.is_file():
+        raise NotADirectoryError(f"{name} is a file. Give the model's folder, {folder.parent}.")
+    if (folder / "adapter_config.json").is_file():
+        raise CheckpointError(
+            f"{name} is a LoRA adapter, which is not supported. Merge it into its base model."
+        )
+    inner = next(folder.glob("snapshots/*/config.json"), next(folder.glob("*/config.json"), None))
+    remedy = f"Did you mean {inner.parent}?" if inner else "Give a model that transformers saved."
+    raise FileNotFoundError(f"{name} has no config.json. {remedy}")
+
+
+def _sampling_defaults(generation: Fields) -> dict[str, Any]:
+    """The settings that vLLM takes from generation_config.json. Like it, ignore do_sample."""
+    defaults: dict[str, Any] = {}
+    for key in ("temperature", "top_p", "min_p", "repetition_penalty"):
+        if generation.get(key) is not None:
+            defaults[key] = generation.number(key, zero=key in ("temperature", "min_p"))
+            if key.endswith("_p") and defaults[key] > 1:
+                raise generation.invalid(key, "at most 1")
+    if generation.get("top_k") is not None:
+        defaults["top_k"] = generation.integer("top_k", least=-1)
+    if generation.get("max_new_tokens") is not None:
+        defaults["max_tokens"] = generation.integer("max_new_tokens")
+    return defaults

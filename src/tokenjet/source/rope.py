@@ -1,0 +1,62 @@
+"""Rotary embedding settings, from `rope_parameters` or from `rope_theta` and `rope_scaling`."""
+
+import math
+
+from tokenjet.core.shape import RopeShape
+from tokenjet.source.fields import Fields
+
+
+def read_rope(config: Fields, default_theta: float) -> tuple[RopeShape, int]:
+    """The settings, and the longest context that they reach."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    _check_uniform(config, rope)
+    theta = rope.number("rope_theta", config.number("rope_theta", default_theta))
+    max_len = config.integer("max_position_embeddings")
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    if kind == "default":
+        return RopeShape(theta=theta), max_len
+    if kind == "linear":
+        factor = rope.number("factor")
+        return RopeShape("linear", theta, factor), max(max_len, int(max_len * factor))
+
+    key = "original_max_position_embeddings"
+    original = config.integer(key, rope.integer(key, max_len))
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high < low:
+            raise rope.invalid("high_freq_factor", f"at least low_freq_factor ({low})")
+        return RopeShape("llama3", theta, rope.number("factor"), original, low, high), max_len
+    if kind == "yarn":
+        factor = rope.number("factor", max_len / original)
+        shape = RopeShape(
+            "yarn",
+            theta,
+            factor,
+            original,
+            beta_fast=rope.number("beta_fast", 0, zero=True) or 32.0,
+            beta_slow=rope.number("beta_slow", 0, zero=True) or 1.0,
+            truncate=rope.flag("truncate", True),
+            attention_factor=rope.number("attention_factor", _yarn_attention_factor(rope, factor)),
+        )
+        # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
+        return shape, max(max_len, int(original * factor))
+    raise rope.unsupported(f"RoPE type {kind!r}", "Use default, linear, llama3 or yarn.")
+
+
+def _check_uniform(config: Fields, rope: Fields) -> None:
+    for fields in (config, rope):
+        if (share := fields.number("partial_rotary_factor", 1.0)) != 1.0:
+            raise fields.unsupported(
+                f"partial_rotary_factor={share}", "Use a model that rotates whole heads."
+            )
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise rope.unsupported("RoPE that differs by layer type", "Use one setting for all layers.")
+
+
+def _yarn_attention_factor(rope: Fields, factor: float) -> float:
+    slope = 0.1 * math.log(max(factor, 1.0))
+    mscale = rope.number("mscale", 0, zero=True)
+    mscale_all_dim = rope.number("mscale_all_dim", 0, zero=True)
+    if mscale and mscale_all_dim:
+        return (slope * mscale + 1) / (slope * mscale_all_dim + 1)
+    return slope + 1
