@@ -1,0 +1,77 @@
+"""What goes into the step loop and what comes out: plain data that msgspec can encode."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenjet.core.params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Request(Struct, frozen=True, gc=False):
+    """One sequence to generate, already checked against the engine's limits."""
+
+    id: int  # never used twice
+    prompt: bytes  # token ids as int32
+    params: SamplingParams  # `n` and `stop` are the sender's to honour
+    max_tokens: int
+    seed: int  # 0 to 2**64 - 1
+    end_token_ids: tuple[int, ...]
+    # Report each token as it is drawn, and not all of them at the end.
+    # Logprobs and structured outputs need it.
+    stream: bool = False
+    prompt_logprobs: int | None = None
+    cache_salt: str | None = None
+    # Structured output starts once these tokens have been drawn in a row. Empty: at once.
+    reasoning_end: tuple[int, ...] = ()
+
+
+class TokenScores(Struct, frozen=True, gc=False):
+    """One position: the token that stands there, then the likeliest ones, best first."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    rank: int  # of the first token, where 1 is the likeliest
+
+
+class Started(Struct, frozen=True, gc=False):
+    """A request has drawn its first token."""
+
+    id: int
+    num_cached_tokens: int
+    queue_seconds: float
+    prompt_scores: list[TokenScores] | None  # from the prompt's second token on
+
+
+class Finished(Struct, frozen=True, gc=False):
+    """A request has ended. One that was aborted is not reported."""
+
+    id: int
+    reason: FinishReason
+    token_ids: list[int]  # all that it drew, or none if they were streamed
+    error: str | None = None
+
+
+class Stats(Struct, frozen=True, gc=False):
+    """Three gauges, then totals since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0  # 0 to 1
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0  # tokens
+    prefix_cache_hits: int = 0  # tokens
+
+
+class StepUpdate(Struct, gc=False):
+    """All that one step changed, in the order in which to apply it."""
+
+    started: list[Started] = []
+    request_ids: list[int] = []  # the streamed requests that drew a token
+    token_ids: list[int] = []  # what each of them drew
+    scores: dict[int, TokenScores] = {}  # by request id, for those that asked for logprobs
+    finished: list[Finished] = []
+    stats: Stats = Stats()

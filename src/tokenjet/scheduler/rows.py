@@ -1,0 +1,102 @@
+"""The running requests' counters and tokens, in arrays by row, so no step loops over them."""
+
+import time
+
+import numpy as np
+
+from tokenjet.core.messages import Request, TokenScores
+from tokenjet.core.step import Ints, Limits
+from tokenjet.scheduler.pool import Indices
+from tokenjet.scheduler.prefix import BlockKeys
+
+
+class Sequence:
+    """What the scheduler keeps of a request, whether it waits or runs."""
+
+    __slots__ = (
+        "arrival",
+        "keys",
+        "max_len",
+        "num_cached_tokens",
+        "num_prompt_tokens",
+        "prompt_scores",
+        "queue_seconds",
+        "request",
+        "token_ids",
+    )
+
+    def __init__(self, request: Request, block_size: int) -> None:
+        self.request = request
+        self.token_ids: Ints = np.frombuffer(request.prompt, np.int32)  # grows at a preemption
+        self.num_prompt_tokens = len(self.token_ids)
+        self.max_len = self.num_prompt_tokens + request.max_tokens
+        self.keys = BlockKeys(block_size, request.cache_salt)
+        self.arrival = time.monotonic()
+        self.queue_seconds: float | None = None  # set at the first admission
+        self.num_cached_tokens = 0
+        self.prompt_scores: list[TokenScores] | None = None
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        """What is still to be scored: the prompt's scores leave with the first token."""
+        fresh = len(self.token_ids) == self.num_prompt_tokens
+        return self.request.prompt_logprobs if fresh else None
+
+
+class Rows:
+    """Lengths count the prompt too. `planned` runs ahead of `known` while steps are in flight."""
+
+    def __init__(self, limits: Limits) -> None:
+        count = limits.max_num_seqs
+        self.sequences: dict[int, Sequence] = {}  # by row, oldest first
+        self.by_id: dict[int, int] = {}
+        self.free = list(reversed(range(count)))
+        self.token_ids = np.zeros((count, limits.max_model_len), np.int32)
+        self.request_ids = np.zeros(count, np.int64)
+        # A number for each admission, and 0 in a free row: a result with another one is stale.
+        self.tickets = np.zeros(count, np.int64)
+        self.admitted = np.zeros(count, np.intp)  # tokens that the row was admitted with
+        self.planned = np.zeros(count, np.intp)  # tokens whose KV is cached or in a plan
+        self.known = np.zeros(count, np.intp)  # tokens that the host has seen
+        self.last = np.zeros(count, np.intp)  # the most to plan: the final token is never run
+        self.alarms = np.zeros(count, np.intp)  # the next `known` to report: first token, or final
+        self.streamed = np.zeros(count, np.bool_)
+        self.num_streamed = 0
+        self.enders = np.zeros(limits.vocab_size, np.int32)  # by token: the rows that it would end
+        self._admissions = 0
+        self._running: Indices | None = None
+
+    def running(self) -> Indices:
+        """The rows in use, oldest first."""
+        if self._running is None:
+            self._running = np.fromiter(self.sequences, np.intp, len(self.sequences))
+        return self._running
+
+    def occupy(self, sequence: Sequence) -> int:
+        row, request, length = self.free.pop(), sequence.request, len(sequence.token_ids)
+        self.sequences[row] = sequence
+        self.by_id[request.id] = row
+        self._admissions += 1
+        self._running = None
+        self.token_ids[row, :length] = sequence.token_ids
+        self.request_ids[row] = request.id
+        self.tickets[row] = self._admissions
+        self.admitted[row] = self.known[row] = length
+        self.last[row] = sequence.max_len - 1
+        self.alarms[row] = length + 1 if length == sequence.num_prompt_tokens else sequence.max_len
+        self.streamed[row] = request.stream
+        self._count(request, 1)
+        return row
+
+    def vacate(self, row: int) -> None:
+        request = self.sequences.pop(row).request
+        del self.by_id[request.id]
+        self.free.append(row)
+        self._running = None
+        self.tickets[row] = 0
+        self._count(request, -1)
+
+    def _count(self, request: Request, change: int) -> None:
+        self.num_streamed += change * request.stream
+        for token in request.end_token_ids:
+            self.enders[token] += change

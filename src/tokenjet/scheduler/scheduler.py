@@ -1,0 +1,243 @@
+"""One rule: spend a step's token budget on the running requests, then on the waiting ones."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenjet.core.messages import Request, Stats, StepUpdate
+from tokenjet.core.step import Admission, Limits, StepPlan, StepResult
+from tokenjet.scheduler.pool import Indices
+from tokenjet.scheduler.results import record
+from tokenjet.scheduler.rows import Rows, Sequence
+from tokenjet.scheduler.tables import NO_HIT, BlockTables, Hit
+
+# A request is admitted only if it and all running ones can then draw this many more tokens.
+# So a recomputed request gets somewhere before the cache can fill again.
+HEADROOM_TOKENS = 64
+
+_NONE = np.empty(0, np.intp)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A plan, and whose each of its entries is."""
+
+    plan: StepPlan
+    rows: Indices
+    tickets: NDArray[np.int64]
+
+
+class Scheduler:
+    """Plans steps ahead of their results, which must come back in the same order."""
+
+    def __init__(self, limits: Limits, enable_prefix_caching: bool = True) -> None:
+        self._limits = limits
+        self._caching = enable_prefix_caching
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._rows = Rows(limits)
+        self._tables = BlockTables(limits)
+        self._prompt_tokens = self._generation_tokens = self._preemptions = 0
+        self._queried_tokens = self._hit_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._rows.sequences)
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = Sequence(request, self._limits.block_size)
+
+    def abort(self, request_id: int) -> None:
+        """Forgets a request and whatever it has in flight. One that has ended is ignored."""
+        self._waiting.pop(request_id, None)
+        if (row := self._rows.by_id.get(request_id)) is not None:
+            self._release(row)
+
+    def schedule(self) -> Step | None:
+        """Plans the next step, or returns None if nothing can run until a result comes back."""
+        state = self._rows
+        rows, starts, counts, budget = self._continue_running()
+        admissions: tuple[Admission, ...] = ()
+        if budget and self._waiting and state.free:
+            admissions, entries = self._admit_waiting(budget)
+            if admissions:
+                new = np.array(entries, np.intp).T
+                rows, starts, counts = (
+                    np.hstack(((rows, starts, counts), new)) if len(rows) else new
+                )
+        if not len(rows):
+            return None
+        if len(rows) > 1:
+            order = np.where(counts == 1, -starts, 1).argsort(kind="stable")
+            rows, starts, counts = rows[order], starts[order], counts[order]
+        plan = StepPlan(
+            rows=rows.astype(np.int32),
+            starts=starts.astype(np.int32),
+            counts=counts.astype(np.int32),
+            draws=state.planned[rows] >= state.admitted[rows],
+            admissions=admissions,
+            block_writes=self._tables.take_writes(),
+        )
+        return Step(plan, rows, state.tickets[rows])
+
+    def update(self, step: Step, result: StepResult) -> StepUpdate:
+        """Takes a step's tokens, and frees the rows of the requests that they end."""
+        update, num_drawn = record(self._rows, step.plan, step.rows, step.tickets, result)
+        self._generation_tokens += num_drawn
+        for finished in update.finished:
+            self._release(self._rows.by_id[finished.id])
+        update.stats = self.stats()
+        return update
+
+    def drawing_entries(self, step: Step, request_ids: list[int]) -> dict[int, int]:
+        """For those of these requests that draw a token in this step, their entry of its plan."""
+        state = self._rows
+        entries = (step.plan.draws & (state.tickets[step.rows] == step.tickets)).nonzero()[0]
+        ids = state.request_ids[step.rows[entries]]
+        drawing = dict(zip(ids.tolist(), entries.tolist(), strict=True))
+        return {id_: drawing[id_] for id_ in request_ids if id_ in drawing}
+
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self._rows.sequences),
+            waiting=len(self._waiting),
+            kv_cache_usage=1 - self._tables.pool.num_free / self._limits.num_blocks,
+            prompt_tokens=self._prompt_tokens,
+            generation_tokens=self._generation_tokens,
+            preemptions=self._preemptions,
+            prefix_cache_queries=self._queried_tokens,
+            prefix_cache_hits=self._hit_tokens,
+        )
+
+    def _continue_running(self) -> tuple[Indices, Indices, Indices, int]:
+        """The running rows' entries as rows, starts and counts, and the budget left to admit."""
+        state, tables, limits = self._rows, self._tables, self._limits
+        budget = limits.max_num_batched_tokens
+        if not state.sequences:
+            return _NONE, _NONE, _NONE, budget
+        rows = state.running()
+        rows = rows[state.planned[rows] < state.last[rows]]
+        if not len(rows):
+            return _NONE, _NONE, _NONE, budget
+        starts = state.planned[rows]
+        unread = state.admitted[rows] - starts
+        if any(limits.group_windows):
+            # A decoding row keeps the window of its last block's start, where a later hit will end.
+            tables.slide(rows, np.where(unread > 0, starts, starts - starts % limits.block_size))
+        counts = np.maximum(unread, 1)
+        wanted = int(counts.sum())
+        if wanted > budget:
+            counts = np.minimum(counts, budget - (counts.cumsum() - counts))
+            fit = counts > 0
+            rows, starts, counts, unread = rows[fit], starts[fit], counts[fit], unread[fit]
+        budget = max(budget - wanted, 0)
+        missing = tables.missing(rows, starts + counts)
+        if int(missing.sum()) * len(limits.group_windows) > tables.pool.num_free:
+            fit, budget = self._make_room(rows, missing * len(limits.group_windows)), 0
+            rows, starts, counts = rows[fit], starts[fit], counts[fit]
+            missing, unread = missing[fit], unread[fit]
+        state.planned[rows] = starts + counts
+        for entry in (unread > 0).nonzero()[0].tolist():
+            self._prefill(int(rows[entry]), int(starts[entry] + counts[entry]))
+            missing[entry] = 0
+        if len(full := rows[missing > 0]):
+            tables.extend_each(full)
+        return rows, starts, counts, budget
+
+    def _make_room(self, rows: Indices, needs: Indices) -> NDArray[np.bool_]:
+        """Preempts the youngest rows until the rest get the blocks they need. Says who may run."""
+        state, pool = self._rows, self._tables.pool
+        totals = needs.cumsum()
+        running = state.running()
+        if (state.planned[running] == state.last[running]).any():
+            # A request's final step is in flight, and waiting for its blocks beats recomputing.
+            return (totals <= pool.num_free) | (needs == 0)
+        kept = len(rows)
+        while kept and totals[kept - 1] > pool.num_free:
+            youngest = next(reversed(state.sequences))
+            kept -= youngest == rows[kept - 1]
+            self._preempt(youngest)
+        return np.arange(len(rows)) < kept
+
+    def _admit_waiting(self, budget: int) -> tuple[tuple[Admission, ...], list[tuple[int, ...]]]:
+        """Admits in order of arrival. Returns the admissions and their (row, start, count)."""
+        state, tables, limits = self._rows, self._tables, self._limits
+        spare = tables.pool.num_free - self._headroom_blocks()
+        admissions, entries = [], []
+        while budget and self._waiting and state.free:
+            sequence = next(iter(self._waiting.values()))
+            length = len(sequence.token_ids)
+            # Scoring a prompt needs the logits of all its tokens, which the cache does not keep.
+            look_up = self._caching and sequence.prompt_logprobs is None
+            hit = tables.find(sequence.keys, sequence.token_ids) if look_up else NO_HIT
+            start = hit.length * limits.block_size
+            end = min(length + HEADROOM_TOKENS, sequence.max_len - 1)
+            spare -= tables.cost(hit, end, min(length - start, limits.max_num_batched_tokens))
+            if spare < 0 and state.sequences:  # alone, any request fits
+                break
+            if sequence.queue_seconds is None:
+                sequence.queue_seconds = time.monotonic() - sequence.arrival
+                sequence.num_cached_tokens = start
+                self._prompt_tokens += length
+                self._queried_tokens += length * look_up
+                self._hit_tokens += start
+            admission = self._admit(sequence, hit)
+            count = min(length - start, budget)
+            budget -= count
+            state.planned[admission.row] = start + count
+            self._prefill(admission.row, start + count)
+            admissions.append(admission)
+            entries.append((admission.row, start, count))
+        return tuple(admissions), entries
+
+    def _headroom_blocks(self) -> int:
+        """The free blocks that are spoken for by the running rows."""
+        state = self._rows
+        if not state.sequences:
+            return 0
+        rows = state.running()
+        planned, admitted = state.planned[rows], state.admitted[rows]
+        ends = np.minimum(np.maximum(planned, admitted) + HEADROOM_TOKENS, state.last[rows])
+        chunks = np.minimum(np.maximum(admitted - planned, 1), self._limits.max_num_batched_tokens)
+        return self._tables.growth(rows, ends, chunks)
+
+    def _admit(self, sequence: Sequence, hit: Hit) -> Admission:
+        request, prompt_logprobs = sequence.request, sequence.prompt_logprobs
+        del self._waiting[request.id]
+        row = self._rows.occupy(sequence)
+        self._tables.open(row, hit)
+        sequence.prompt_scores = None if prompt_logprobs is None else []
+        return Admission(
+            row=row,
+            token_ids=sequence.token_ids,
+            num_prompt_tokens=sequence.num_prompt_tokens,
+            params=request.params,
+            seed=request.seed,
+            end_token_ids=request.end_token_ids,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def _prefill(self, row: int, end: int) -> None:
+        self._tables.extend(row, end)
+        if self._caching:
+            # Each layer writes a step's KV before it attends, so even this step may share these.
+            sequence = self._rows.sequences[row]
+            self._tables.publish(row, sequence.keys, sequence.token_ids[:end])
+
+    def _preempt(self, row: int) -> None:
+        sequence = self._rows.sequences[row]
+        sequence.token_ids = self._rows.token_ids[row, : self._rows.known[row]].copy()
+        self._release(row)
+        self._waiting[sequence.request.id] = sequence
+        self._waiting.move_to_end(sequence.request.id, last=False)
+        self._preemptions += 1
+
+    def _release(self, row: int) -> None:
+        state = self._rows
+        if self._caching:
+            # Drawn tokens are hashed here in one go, which keeps hashing out of decode steps.
+            confirmed = state.token_ids[row, : min(state.planned[row], state.known[row])]
+            self._tables.publish(row, state.sequences[row].keys, confirmed)
+        self._tables.close(row)
+        state.vacate(row)
