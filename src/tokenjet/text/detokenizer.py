@@ -1,7 +1,7 @@
 """One output's tokens to text as they arrive, up to its stop string."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tokenjet.core.params import SamplingParams
 from tokenjet.text.scanner import Scanner
@@ -15,7 +15,8 @@ class Detokenizer:
 
     A piece never holds part of a character or of a stop string. The cost of a token does not
     grow with the length of the output. It reads `stop`, `include_stop_str_in_output`,
-    `min_tokens` and `skip_special_tokens` from `params`.
+    `min_tokens` and `skip_special_tokens` from `params`. `skipped` overrides the last, naming
+    the ids that have no text.
 
     Attributes:
         stop_string: The stop string that ended the output, or None. Once it is set, abort the
@@ -38,14 +39,21 @@ class Detokenizer:
     )
 
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, prompt_token_ids: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        prompt_token_ids: Sequence[int] = (),
+        *,
+        skipped: Container[int] | None = None,
     ) -> None:
         self.stop_string: str | None = None
         self.num_tokens = 0
         self.num_chars = 0
         self._params = params
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if skipped is None:
+            skipped = tokenizer.special_ids if params.skip_special_tokens else ()
+        self._skipped = skipped
         self._stops = Scanner(params.stop) if params.stop else None
         # SentencePiece puts a space before a text's first word, but a continuation's is real.
         self._at_start = tokenizer.spelling.strips_first_space and all(

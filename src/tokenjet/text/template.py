@@ -65,7 +65,7 @@ class ChatTemplate:
             **self._named_tokens,
             "documents": None,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            **_check_variables(chat_template_kwargs),
+            **check_variables(chat_template_kwargs),
             "messages": messages,
             "tools": tools or None,
         }
@@ -98,7 +98,7 @@ class ChatTemplate:
         return self._compiled[text]
 
 
-def _check_variables(given: Mapping[str, Any] | None) -> dict[str, Any]:
+def check_variables(given: Mapping[str, Any] | None) -> dict[str, Any]:
     param = "chat_template_kwargs"
     variables = {} if given is None else plain_data(given, param)
     if not isinstance(variables, dict):

@@ -39,6 +39,7 @@ class Tokenizer:
 
         added = self._backend.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
+        self.vocab_size = max(self._backend.get_vocab_size(False), max(added, default=0) + 1)
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # An engine ends on this as well as on `ModelSource.eos_token_ids`.
         self.eos_token_id = self.token_id(self.named_tokens.get("eos_token", ""))
@@ -117,7 +118,7 @@ class Tokenizer:
             self._backend.add_tokens([*changed.values()])
 
     def _follow_llama_settings(self) -> None:
-        """Old files put a space after every special token; transformers does so only if `legacy`."""
+        """Old files put a space after each special token. transformers does only if `legacy`."""
         is_llama = self.config.text("tokenizer_class", "").startswith("LlamaTokenizer")
         if not (is_llama and self.spelling.byte_fallback):
             return

@@ -1,0 +1,43 @@
+"""A chat answer in its parts: reasoning, content and tool calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call, or in a stream a piece of one. Only its first piece has an id and a name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""  # JSON text
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A whole answer, or a piece of one. It is false when it holds nothing."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.content or self.reasoning or self.tool_calls)
+
+    @classmethod
+    def join(cls, pieces: Iterable["Answer"]) -> "Answer":
+        """The answer that a client builds from these pieces."""
+        pieces = list(pieces)
+        calls: dict[int, list[ToolCall]] = {}
+        for piece in pieces:
+            for call in piece.tool_calls:
+                calls.setdefault(call.index, []).append(call)
+        return cls(
+            "".join(piece.content for piece in pieces),
+            "".join(piece.reasoning for piece in pieces),
+            tuple(
+                replace(parts[0], arguments="".join(part.arguments for part in parts))
+                for parts in calls.values()
+            ),
+        )

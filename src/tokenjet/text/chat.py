@@ -1,0 +1,175 @@
+"""A chat request to a prompt, its sampling settings, and a parser for each of its outputs."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from tokenjet.core.errors import RequestError, SettingError
+from tokenjet.core.params import SamplingParams, StructuredOutputsParams
+from tokenjet.text import lark
+from tokenjet.text.dialect import Dialect, Opening
+from tokenjet.text.harmony import Harmony
+from tokenjet.text.messages import normalize_messages, normalize_tools
+from tokenjet.text.parser import OutputParser
+from tokenjet.text.tagged import Tagged
+from tokenjet.text.template import ChatTemplate, check_variables
+from tokenjet.text.tokenizer import Tokenizer
+from tokenjet.text.tool_choice import ToolChoice
+from tokenjet.text.tool_formats import Hermes, Llama3, Mistral, ToolFormat
+
+T = TypeVar("T")
+
+_THINK = ("<think>", "</think>")
+_MISTRAL_THINK = ("[THINK]", "[/THINK]")
+# By vLLM's names. None is Harmony, which covers both reasoning and tools.
+_TOOL_FORMATS: dict[str, type[ToolFormat] | None] = {
+    "hermes": Hermes,
+    "llama3_json": Llama3,
+    "llama4_json": Llama3,
+    "mistral": Mistral,
+    "openai": None,
+}
+_THINK_TAGS: dict[str, tuple[str, ...] | None] = {
+    "qwen3": _THINK,
+    "deepseek_r1": _THINK,
+    "mistral": _MISTRAL_THINK,
+    "openai_gptoss": None,
+}
+TOOL_CALL_PARSERS = tuple(_TOOL_FORMATS)
+REASONING_PARSERS = tuple(_THINK_TAGS)
+
+
+@dataclass(frozen=True, slots=True)
+class ChatTurn:
+    """Generate from `prompt_token_ids` with `params`, and give each output a new `parser()`."""
+
+    prompt: str
+    prompt_token_ids: list[int]
+    params: SamplingParams  # the request's, with the format's grammar and end tokens
+    parser: Callable[[], OutputParser]
+
+
+class ChatFormat:
+    """How one model chats. The template decides, unless a parser is named. Threads may share it.
+
+    `chat_template` is a template's text or path, in place of the model's own.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        chat_template: str | os.PathLike[str] | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer, chat_template)
+        self._dialect = _choose_dialect(
+            tokenizer, self.template, tool_call_parser, reasoning_parser
+        )
+
+    def prepare(
+        self,
+        messages: Any,
+        params: SamplingParams,
+        *,
+        tools: Any = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ChatTurn:
+        """Take the fields of OpenAI's request as JSON gives them. A bad one is a `RequestError`."""
+        choice = ToolChoice.read(tool_choice, normalize_tools(tools))
+        if choice.required and continue_final_message:
+            raise RequestError(
+                "A tool call cannot be forced in a message that is being continued. Leave out "
+                "tool_choice or continue_final_message.",
+                "tool_choice",
+            )
+        history = self._dialect.adapt(normalize_messages(messages), choice.offered)
+        variables = check_variables(chat_template_kwargs)
+        if reasoning_effort is not None:
+            variables = self._dialect.effort_variables(str(reasoning_effort)) | variables
+        prompt = self.template.render(
+            history,
+            choice.offered,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=variables,
+        )
+        token_ids = self._tokenizer.encode(prompt, add_special_tokens=False, param="messages")
+
+        opening = Opening(prompt, history[-1]["content"] if continue_final_message else None)
+        # A model that its template never shows the tools would not know when to stop calling.
+        several = parallel_tool_calls and not choice.named and self.template.mentions("tools")
+        if grammar := self._grammar(params.structured_outputs, opening, choice, several):
+            params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
+        if self._dialect.end_token_ids and not params.ignore_eos:
+            ends = (*params.stop_token_ids, *self._dialect.end_token_ids)
+            params = replace(params, stop_token_ids=ends)
+        names = frozenset(tool["function"]["name"] for tool in choice.offered)
+        parser = partial(
+            OutputParser,
+            self._tokenizer,
+            self._dialect,
+            params,
+            token_ids,
+            opening,
+            names,
+            parallel_tool_calls,
+        )
+        return ChatTurn(prompt, token_ids, params, parser)
+
+    def _grammar(
+        self,
+        structured: StructuredOutputsParams | None,
+        opening: Opening,
+        choice: ToolChoice,
+        several: bool,
+    ) -> str | None:
+        if choice.required:
+            return self._dialect.grammar(opening, None, choice.argument_expressions(), several)
+        if structured is None:
+            return None
+        content = lark.constraint(structured)
+        return self._dialect.grammar(opening, content, choice.argument_expressions(), several)
+
+
+def _choose_dialect(
+    tokenizer: Tokenizer, template: ChatTemplate, tool_parser: str | None, think_parser: str | None
+) -> Dialect:
+    if template.mentions("<|channel|>") and tokenizer.added_token_id("<|channel|>") is not None:
+        tool_parser, think_parser = tool_parser or "openai", think_parser or "openai_gptoss"
+    if not tool_parser:
+        if template.mentions("[TOOL_CALLS]"):
+            tool_parser = "mistral"
+        elif template.mentions("<|start_header_id|>") and not template.mentions("<tool_call>"):
+            tool_parser = "llama3_json"
+        else:
+            tool_parser = "hermes"
+    tool_format = _look_up(_TOOL_FORMATS, tool_parser, "tool_call_parser")
+
+    tags: tuple[str, ...] | None
+    if think_parser:
+        tags = _look_up(_THINK_TAGS, think_parser, "reasoning_parser")
+    else:
+        tags = next(
+            (pair for pair in (_THINK, _MISTRAL_THINK) if any(map(template.mentions, pair))), ()
+        )
+    if tool_format is None or tags is None:
+        return Harmony(tokenizer)
+    return Tagged(tokenizer, tags, tool_format(tokenizer))
+
+
+def _look_up(table: Mapping[str, T], name: str, setting: str) -> T:
+    if name not in table:
+        raise SettingError(
+            f"{setting}={name!r} is not supported. Use one of {', '.join(table)}, or leave it "
+            "out to follow the chat template."
+        )
+    return table[name]

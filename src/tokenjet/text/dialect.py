@@ -1,0 +1,50 @@
+"""What a chat needs to know about the way that a model writes its answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenjet.text.messages import Message, Tool
+from tokenjet.text.stream import AnswerWriter, Cursor, Reading
+from tokenjet.text.tool_formats import new_call_id
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    """Where the prompt leaves off."""
+
+    prompt: str
+    continued: str | None  # the content of the last message, if the model goes on with it
+
+
+class Dialect(ABC):
+    markers: Mapping[int, str]  # tokens that the reader sees as these strings
+    end_token_ids: tuple[int, ...] = ()  # end a turn, whatever the model's config lists
+    hides_special_tokens = False  # even if the request asks to see them
+
+    @abstractmethod
+    def read(
+        self, cursor: Cursor, answer: AnswerWriter, opening: Opening, tool_names: frozenset[str]
+    ) -> Reading[None]:
+        """Read a whole answer. With no `tool_names`, it has no calls."""
+
+    @abstractmethod
+    def grammar(
+        self, opening: Opening, content: str | None, arguments: Mapping[str, str], several: bool
+    ) -> str | None:
+        """Any reasoning, and then either `content` or calls of the tools in `arguments`.
+
+        Both hold Lark expressions. None means that `content` needs nothing around it.
+        """
+
+    @abstractmethod
+    def adapt(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
+        """The history as the template needs it. The arguments are copies, free to change."""
+
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """The template's variables for OpenAI's `reasoning_effort`."""
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+    def new_call_id(self) -> str:
+        return new_call_id()

@@ -1,0 +1,91 @@
+"""Constraints written in llguidance's Lark dialect, as expressions that can be joined."""
+
+import json
+from typing import Any
+
+from tokenjet.core.errors import RequestError
+from tokenjet.core.params import StructuredOutputsParams
+from tokenjet.text.tokenizer import Tokenizer, check_unicode
+
+ANY_TEXT = "/(?s:.*)/"
+# One space, or one line break and an indent. With no bound, a model can pad until max_tokens.
+_WHITESPACE = r" |\n[ \t]{0,24}"
+_PARAM = "structured_outputs"
+_LONGEST_REASON = 400
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def marker(tokenizer: Tokenizer, text: str) -> str:
+    """A tag such as <think>: its own token where the model has one, else its spelling."""
+    token_id = tokenizer.added_token_id(text)
+    return literal(text) if token_id is None else f"<[{token_id}]>"
+
+
+def json_value(schema: Any, param: str = _PARAM, *, lenient: bool = False) -> str:
+    """JSON that fits `schema`. If `lenient`, keywords that cannot be enforced are ignored."""
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = {} if schema is True else schema
+        text = json.dumps({**schema, "x-guidance": options}, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The schema in {param} is not a JSON object: {error}.", param) from None
+    return f"%json {text}"
+
+
+def constraint(structured: StructuredOutputsParams) -> str:
+    """The expression for what a user asked for."""
+    import llguidance
+
+    if structured.json is not None:
+        expression = json_value(structured.json)
+    elif structured.regex is not None:
+        check_unicode(structured.regex, _PARAM)
+        # Unicode's \d would let in digits that no reader of the output expects.
+        regex = llguidance.regex_to_lark(structured.regex, "d")
+        expression = f"/{regex}/" if regex else '""'
+    elif structured.choice is not None:
+        expression = f"({' | '.join(map(literal, structured.choice))})"
+    elif structured.grammar is not None:
+        expression = f"%lark {{\n{user_grammar(structured.grammar)}\n}}"
+    else:
+        expression = json_value({"type": "object"})
+    check_unicode(expression, _PARAM)
+    return expression
+
+
+def user_grammar(text: str) -> str:
+    """A whole Lark grammar, from Lark or GBNF."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    check_unicode(text, _PARAM)
+    try:
+        return any_to_lark(text)
+    except Exception as error:  # the converter raises nothing narrower
+        raise RequestError(
+            f"The grammar is neither Lark with a `start` rule nor GBNF with a `root` rule: {error}",
+            _PARAM,
+        ) from None
+
+
+def check_expression(expression: str, param: str) -> None:
+    """Refuse a broken part under its own name, before it is joined to others."""
+    import llguidance
+
+    check_unicode(expression, param)
+    broken, reasons = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {expression}")
+    if broken:
+        raise refusal(reasons[0], param)
+
+
+def refusal(reason: str, param: str = _PARAM) -> RequestError:
+    """llguidance's message, less its listing of the grammar."""
+    lines = [line.strip() for line in reason.splitlines()]
+    told = " ".join(line for line in lines if not line.partition("|")[0].strip().isdigit())
+    return RequestError(
+        f"{param} cannot be enforced: {told[:_LONGEST_REASON].strip()}. Correct or simplify it.",
+        param,
+    )

@@ -1,0 +1,109 @@
+"""What a format's reader works on: text that is still arriving, and the answer found in it.
+
+A reader is a generator that yields when it needs more text. It is written as if it had the
+whole text, so its result cannot depend on where the pieces were cut.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from tokenjet.text.answer import Answer, ToolCall
+from tokenjet.text.scanner import Scanner
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+
+class Cursor:
+    """The text that has arrived and has not been read."""
+
+    __slots__ = ("_position", "_text", "ended")
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._position = 0
+        self.ended = False
+
+    def append(self, text: str) -> None:
+        self._text, self._position = self._rest() + text, 0
+
+    def unread(self, text: str) -> None:
+        self._text, self._position = text + self._rest(), 0
+
+    def peek(self, count: int = 1) -> Reading[str]:
+        """The next characters, unread. There are fewer only at the end."""
+        while len(self._text) - self._position < count and not self.ended:
+            yield
+        return self._text[self._position : self._position + count]
+
+    def next(self) -> Reading[str]:
+        """Read one character, or "" at the end."""
+        char = yield from self.peek()
+        self._position += len(char)
+        return char
+
+    def accept(self, expected: str) -> Reading[bool]:
+        """Read `expected` if it comes next, waiting no longer than it takes to tell."""
+        for count in range(1, len(expected) + 1):
+            if (yield from self.peek(count)) != expected[:count]:
+                return False
+        self._position += len(expected)
+        return True
+
+    def skip(self, chars: str = " \t\r\n") -> Reading[str]:
+        """Read a run of `chars`, and return it."""
+        run = ""
+        while (char := (yield from self.peek())) and char in chars:
+            run += char
+            self._position += 1
+        return run
+
+    def until(self, targets: Sequence[str], sink: Sink) -> Reading[str | None]:
+        """Pass text to `sink` as it comes. Read the first target and return it; None at the end."""
+        scanner = Scanner(targets)
+        while True:
+            clear, found, self._text = scanner.scan(self._rest())
+            self._position = 0
+            sink(clear)
+            if found is not None:
+                return found
+            if self.ended:
+                sink(scanner.flush())
+                return None
+            yield
+
+    def _rest(self) -> str:
+        return self._text[self._position :]
+
+
+class AnswerWriter:
+    """Collects what a reader finds, until `take` hands it over."""
+
+    def __init__(self, new_call_id: Callable[[], str], parallel_tool_calls: bool) -> None:
+        self._new_call_id = new_call_id
+        self._parallel = parallel_tool_calls
+        self._content = self._reasoning = ""
+        self._calls: list[ToolCall] = []
+        self.num_calls = 0
+
+    def content(self, text: str) -> None:
+        self._content += text
+
+    def reasoning(self, text: str) -> None:
+        self._reasoning += text
+
+    def begin_call(self, name: str) -> None:
+        self.num_calls += 1
+        if self._parallel or self.num_calls == 1:
+            self._calls.append(ToolCall(self.num_calls - 1, self._new_call_id(), name))
+
+    def arguments(self, text: str) -> None:
+        if text and (self._parallel or self.num_calls == 1):
+            self._calls.append(ToolCall(self.num_calls - 1, arguments=text))
+
+    def take(self) -> Answer:
+        piece = Answer(self._content, self._reasoning, tuple(self._calls))
+        self._content = self._reasoning = ""
+        self._calls.clear()
+        return Answer.join([piece]) if len(piece.tool_calls) > 1 else piece

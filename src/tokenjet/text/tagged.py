@@ -1,0 +1,89 @@
+"""Answers that may open with reasoning between tags, and go on with content and tool calls."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+from tokenjet.text import lark
+from tokenjet.text.dialect import Dialect, Opening
+from tokenjet.text.messages import Message, Tool
+from tokenjet.text.stream import AnswerWriter, Cursor, Reading
+from tokenjet.text.tokenizer import Tokenizer
+from tokenjet.text.tool_formats import ToolFormat
+
+
+class Tagged(Dialect):
+    """`think_tags` open and close the reasoning, and are empty for a model that has none."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, think_tags: tuple[str, ...], tool_format: ToolFormat
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._think_tags = think_tags
+        self._tool_format = tool_format
+        ids = {tag: tokenizer.added_token_id(tag) for tag in (*think_tags, *tool_format.markers)}
+        self.markers = {id_: tag for tag, id_ in ids.items() if id_ is not None}
+
+    def read(
+        self, cursor: Cursor, answer: AnswerWriter, opening: Opening, tool_names: frozenset[str]
+    ) -> Reading[None]:
+        if (state := self._reasoning_state(opening)) != "over":
+            yield from self._read_reasoning(cursor, answer, state == "begun")
+        if tool_names:
+            yield from self._tool_format.read(cursor, answer, tool_names)
+        special = self._tokenizer.special_ids
+        hidden = [tag for id_, tag in self.markers.items() if id_ in special]
+        while (yield from cursor.until(hidden, answer.content)):
+            pass
+
+    def _read_reasoning(self, cursor: Cursor, answer: AnswerWriter, begun: bool) -> Reading[None]:
+        opener, closer = self._think_tags
+        space = yield from cursor.skip()
+        if not (yield from cursor.accept(opener)):
+            cursor.unread(space)
+            if not begun:
+                return
+        yield from cursor.skip("\n")
+        yield from cursor.until(("\n" + closer, closer), answer.reasoning)
+        yield from cursor.skip("\n")
+
+    def grammar(
+        self, opening: Opening, content: str | None, arguments: Mapping[str, str], several: bool
+    ) -> str | None:
+        state = self._reasoning_state(opening)
+        if state == "over" and not arguments:
+            return None
+        choices = " | ".join(filter(None, (content, "calls" if arguments else None)))
+        rules = [f"answer: {choices}"]
+        if arguments:
+            rules.append(self._tool_format.grammar(arguments, several))
+        if state == "over":
+            return "\n".join(["start: answer", *rules])
+
+        opener, closer = (lark.marker(self._tokenizer, tag) for tag in self._think_tags)
+        if self._tokenizer.added_token_id(self._think_tags[1]) is None:
+            rules.append(f"thought[lazy]: {lark.ANY_TEXT} {closer}")
+        else:  # the reader would take the tag's spelling for the tag, so rule that out
+            spelling = re.escape(self._think_tags[1]).replace("/", r"\/")
+            rules.append(f"thought: THOUGHT {closer}")
+            rules.append(f"THOUGHT: {lark.ANY_TEXT} & ~/(?s:.*){spelling}(?s:.*)/")
+        reasoning = r"thought /\n{1,2}/?"
+        reasoning = reasoning if state == "begun" else f"({opener} {reasoning})?"
+        return "\n".join([f"start: {reasoning} answer", *rules])
+
+    def adapt(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
+        return self._tool_format.adapt(messages)
+
+    def new_call_id(self) -> str:
+        return self._tool_format.new_call_id()
+
+    def _reasoning_state(self, opening: Opening) -> Literal["ahead", "begun", "over"]:
+        """Some templates write the opening tag themselves, and both tags to turn reasoning off."""
+        if not self._think_tags:
+            return "over"
+        opener, closer = self._think_tags
+        if opening.continued:
+            begun = opening.continued.rfind(opener) > opening.continued.rfind(closer)
+            return "begun" if begun else "over"
+        tail = opening.prompt.rstrip()
+        return "begun" if tail.endswith(opener) else "over" if tail.endswith(closer) else "ahead"
