@@ -19,6 +19,7 @@ from tokenjet.scheduler.tables import NO_HIT, BlockTables, Hit
 HEADROOM_TOKENS = 64
 
 _NONE = np.empty(0, np.intp)
+_Entry = tuple[int, int, int]  # row, start, count
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._rows = Rows(limits)
         self._tables = BlockTables(limits)
+        self._unpublished: list[int] = []  # rows
         self._prompt_tokens = self._generation_tokens = self._preemptions = 0
         self._queried_tokens = self._hit_tokens = 0
 
@@ -57,6 +59,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Plans the next step, or returns None if nothing can run until a result comes back."""
         state = self._rows
+        self._publish_prefills()
         rows, starts, counts, budget = self._continue_running()
         admissions: tuple[Admission, ...] = ()
         if budget and self._waiting and state.free:
@@ -117,10 +120,15 @@ class Scheduler:
         if not state.sequences:
             return _NONE, _NONE, _NONE, budget
         rows = state.running()
-        rows = rows[state.planned[rows] < state.last[rows]]
-        if not len(rows):
-            return _NONE, _NONE, _NONE, budget
         starts = state.planned[rows]
+        spent = starts == state.last[rows]
+        if spent_rows := rows[spent].tolist():
+            for row in spent_rows:
+                self._free_blocks(row)
+            if len(spent_rows) == len(rows):
+                return _NONE, _NONE, _NONE, budget
+            rows, starts = rows[~spent], starts[~spent]
+        active = rows
         unread = state.admitted[rows] - starts
         if any(limits.group_windows):
             # A decoding row keeps the window of its last block's start, where a later hit will end.
@@ -129,12 +137,12 @@ class Scheduler:
         wanted = int(counts.sum())
         if wanted > budget:
             counts = np.minimum(counts, budget - (counts.cumsum() - counts))
-            fit = counts > 0
+            fit = slice(np.count_nonzero(counts > 0))
             rows, starts, counts, unread = rows[fit], starts[fit], counts[fit], unread[fit]
         budget = max(budget - wanted, 0)
         missing = tables.missing(rows, starts + counts)
         if int(missing.sum()) * len(limits.group_windows) > tables.pool.num_free:
-            fit, budget = self._make_room(rows, missing * len(limits.group_windows)), 0
+            fit, budget = slice(self._make_room(active, missing * len(limits.group_windows))), 0
             rows, starts, counts = rows[fit], starts[fit], counts[fit]
             missing, unread = missing[fit], unread[fit]
         state.planned[rows] = starts + counts
@@ -145,23 +153,16 @@ class Scheduler:
             tables.extend_each(full)
         return rows, starts, counts, budget
 
-    def _make_room(self, rows: Indices, needs: Indices) -> NDArray[np.bool_]:
-        """Preempts the youngest rows until the rest get the blocks they need. Says who may run."""
-        state, pool = self._rows, self._tables.pool
-        totals = needs.cumsum()
-        running = state.running()
-        if (state.planned[running] == state.last[running]).any():
-            # A request's final step is in flight, and waiting for its blocks beats recomputing.
-            return (totals <= pool.num_free) | (needs == 0)
-        kept = len(rows)
-        while kept and totals[kept - 1] > pool.num_free:
-            youngest = next(reversed(state.sequences))
-            kept -= youngest == rows[kept - 1]
-            self._preempt(youngest)
-        return np.arange(len(rows)) < kept
+    def _make_room(self, active: Indices, needs: Indices) -> int:
+        """Preempts the youngest rows until the others get their blocks. Returns how many run."""
+        totals, kept = needs.cumsum(), len(active)
+        while kept and totals[min(kept, len(totals)) - 1] > self._tables.pool.num_free:
+            kept -= 1
+            self._preempt(int(active[kept]))
+        return kept
 
-    def _admit_waiting(self, budget: int) -> tuple[tuple[Admission, ...], list[tuple[int, ...]]]:
-        """Admits in order of arrival. Returns the admissions and their (row, start, count)."""
+    def _admit_waiting(self, budget: int) -> tuple[tuple[Admission, ...], list[_Entry]]:
+        """Admits in order of arrival. Returns the admissions and their entries."""
         state, tables, limits = self._rows, self._tables, self._limits
         spare = tables.pool.num_free - self._headroom_blocks()
         admissions, entries = [], []
@@ -170,6 +171,7 @@ class Scheduler:
             length = len(sequence.token_ids)
             # Scoring a prompt needs the logits of all its tokens, which the cache does not keep.
             look_up = self._caching and sequence.prompt_logprobs is None
+            self._publish_prefills()
             hit = tables.find(sequence.keys, sequence.token_ids) if look_up else NO_HIT
             start = hit.length * limits.block_size
             end = min(length + HEADROOM_TOKENS, sequence.max_len - 1)
@@ -197,6 +199,7 @@ class Scheduler:
         if not state.sequences:
             return 0
         rows = state.running()
+        rows = rows[state.planned[rows] < state.last[rows]]
         planned, admitted = state.planned[rows], state.admitted[rows]
         ends = np.minimum(np.maximum(planned, admitted) + HEADROOM_TOKENS, state.last[rows])
         chunks = np.minimum(np.maximum(admitted - planned, 1), self._limits.max_num_batched_tokens)
@@ -220,10 +223,21 @@ class Scheduler:
 
     def _prefill(self, row: int, end: int) -> None:
         self._tables.extend(row, end)
-        if self._caching:
-            # Each layer writes a step's KV before it attends, so even this step may share these.
-            sequence = self._rows.sequences[row]
-            self._tables.publish(row, sequence.keys, sequence.token_ids[:end])
+        self._unpublished.append(row)
+
+    def _publish_prefills(self) -> None:
+        """Put off until a look-up needs it, or the next plan, when the GPU is already at work.
+
+        Each layer writes a step's KV before it attends, so entries of one step may share blocks.
+        """
+        while self._unpublished:
+            self._publish(self._unpublished.pop())
+
+    def _publish(self, row: int) -> None:
+        state = self._rows
+        if self._caching and (sequence := state.sequences.get(row)):
+            confirmed = state.token_ids[row, : min(state.planned[row], state.known[row])]
+            self._tables.publish(row, sequence.keys, confirmed)
 
     def _preempt(self, row: int) -> None:
         sequence = self._rows.sequences[row]
@@ -233,11 +247,12 @@ class Scheduler:
         self._waiting.move_to_end(sequence.request.id, last=False)
         self._preemptions += 1
 
+    def _free_blocks(self, row: int) -> None:
+        """Steps run in order, so a block is free once the last step that uses it is enqueued."""
+        if self._tables.is_open(row):
+            self._publish(row)  # drawn tokens are hashed only here, never in a decode step
+            self._tables.close(row)
+
     def _release(self, row: int) -> None:
-        state = self._rows
-        if self._caching:
-            # Drawn tokens are hashed here in one go, which keeps hashing out of decode steps.
-            confirmed = state.token_ids[row, : min(state.planned[row], state.known[row])]
-            self._tables.publish(row, state.sequences[row].keys, confirmed)
-        self._tables.close(row)
-        state.vacate(row)
+        self._free_blocks(row)
+        self._rows.vacate(row)

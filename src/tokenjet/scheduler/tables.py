@@ -139,6 +139,10 @@ class BlockTables:
         length = self._lengths[row]
         for group, first in enumerate(self._firsts[:, row].tolist()):
             self.pool.release(self._tables[group, row, first:length][::-1])
+        self._lengths[row] = 0
+
+    def is_open(self, row: int) -> bool:
+        return bool(self._lengths[row])
 
     def take_writes(self) -> Ints:
         """The cells written since the last call, as `StepPlan.block_writes`."""

@@ -1,0 +1,51 @@
+"""What users get back, with vLLM's names and meanings."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability under the raw logits, before penalties and temperature."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest
+    decoded_token: str | None  # None without a tokenizer
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call that the model asks for."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a prompt's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None  # "stop", "length" or "abort"; None while it runs
+    stop_reason: str | int | None = None  # the stop string or stop token; None for an EOS
+    # Only in a chat: the parts of the answer, without the model's markup.
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """The answers to one prompt."""
+
+    request_id: str
+    prompt: str | None  # None if it was given as token ids
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int

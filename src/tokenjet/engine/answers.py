@@ -1,0 +1,166 @@
+"""Builds users' outputs from the step loop's updates: text, stop strings and logprobs."""
+
+from collections.abc import Callable
+
+from tokenjet.core.errors import RequestError
+from tokenjet.core.messages import Started, StepUpdate, TokenScores
+from tokenjet.core.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenjet.engine.intake import Job
+from tokenjet.text import Detokenizer, Tokenizer
+
+
+class Answer:
+    """What has come of one job so far."""
+
+    def __init__(self, name: str, job: Job, tokenizer: Tokenizer | None) -> None:
+        self.name = name
+        self.job = job
+        self.tokenizer = tokenizer
+        self.choices = [_Choice(self, index) for index in range(len(job.requests))]
+        self.unfinished = len(self.choices)
+        self.error: Exception | None = None
+        self._num_cached_tokens = 0
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+    def output(self, delta: bool = False) -> RequestOutput:
+        """All so far. With `delta`, only what no earlier call with `delta` has returned."""
+        if self.error is not None:
+            raise self.error
+        prompt_logprobs = self._prompt_logprobs
+        if delta:
+            self._prompt_logprobs = None
+        outputs = [choice.output(delta) for choice in self.choices if choice.changed or not delta]
+        return RequestOutput(
+            self.name,
+            self.job.prompt,
+            self.job.prompt_token_ids,
+            prompt_logprobs,
+            outputs,
+            not self.unfinished,
+            self._num_cached_tokens,
+        )
+
+    def start(self, started: Started) -> None:
+        self._num_cached_tokens = started.num_cached_tokens
+        if started.prompt_scores is not None:
+            self._prompt_logprobs = [None, *map(self.logprobs, started.prompt_scores)]
+
+    def logprobs(self, scores: TokenScores) -> dict[int, Logprob]:
+        position = {}
+        for column, (token, value) in enumerate(
+            zip(scores.token_ids, scores.logprobs, strict=True)
+        ):
+            text = self.tokenizer.token_text(token) if self.tokenizer else None
+            position[token] = Logprob(value, column or scores.rank, text)
+        return position
+
+
+class _Choice:
+    """One of an answer's `n` sequences."""
+
+    def __init__(self, answer: Answer, index: int) -> None:
+        job, tokenizer = answer.job, answer.tokenizer
+        self.index = index
+        self.changed = False
+        self.finish_reason: str | None = None
+        self._params = job.params
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params, job.prompt_token_ids)
+        self._pieces: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._cumulative_logprob = 0.0
+        self._stop_reason: str | int | None = None
+
+    def add(self, token_ids: list[int], finish_reason: str | None) -> None:
+        self.changed = True
+        self.finish_reason = finish_reason
+        self._token_ids += token_ids
+        if finish_reason == "stop" and token_ids[-1] in self._params.stop_token_ids:
+            self._stop_reason = token_ids[-1]
+        if self._detokenizer:
+            self._pieces.append(self._detokenizer.add(token_ids, finish_reason))
+            if self._detokenizer.stop_string is not None:
+                self.finish_reason, self._stop_reason = "stop", self._detokenizer.stop_string
+
+    def add_logprobs(self, position: dict[int, Logprob], token: int) -> None:
+        self._logprobs.append(position)
+        self._cumulative_logprob += position[token].logprob
+
+    def output(self, delta: bool) -> CompletionOutput:
+        text, scored = "".join(self._pieces), self._params.logprobs is not None
+        output = CompletionOutput(
+            self.index,
+            text,
+            self._token_ids.copy(),
+            self._cumulative_logprob if scored else None,
+            self._logprobs.copy() if scored else None,
+            self.finish_reason,
+            self._stop_reason,
+        )
+        self._pieces = [] if delta else [text]
+        if delta:
+            self._token_ids, self._logprobs, self.changed = [], [], False
+        return output
+
+
+class Answers:
+    """The answers in progress. `abort` tells the step loop to drop a request."""
+
+    def __init__(self, tokenizer: Tokenizer | None, abort: Callable[[int], None]) -> None:
+        self._tokenizer = tokenizer
+        self._abort = abort
+        self._open: dict[int, tuple[Answer, _Choice]] = {}  # by request id
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def open(self, name: str, job: Job) -> Answer:
+        answer = Answer(name, job, self._tokenizer)
+        for request, choice in zip(job.requests, answer.choices, strict=True):
+            self._open[request.id] = answer, choice
+        return answer
+
+    def cancel(self, answer: Answer) -> None:
+        """Ends whatever is left of an answer, with the reason "abort"."""
+        for request in answer.job.requests:
+            if request.id in self._open:
+                self._add(request.id, [], "abort")
+                self._abort(request.id)
+
+    def apply(self, update: StepUpdate) -> list[Answer]:
+        """Returns the answers that changed, each once. Requests that ended here are ignored."""
+        open_ = self._open
+        changed: dict[Answer, None] = {}
+        for started in update.started:
+            if (found := open_.get(started.id)) and found[1].index == 0:
+                found[0].start(started)
+        ends = {finished.id: finished for finished in update.finished}
+        for id_, token in zip(update.request_ids, update.token_ids, strict=True):
+            if found := open_.get(id_):
+                answer, choice = found
+                changed[answer] = None
+                if scores := update.scores.get(id_):
+                    choice.add_logprobs(answer.logprobs(scores), token)
+                self._add(id_, [token], ends[id_].reason if id_ in ends else None)
+                if choice.finish_reason and id_ not in ends:  # a stop string
+                    self._abort(id_)
+                if id_ in ends and (error := ends[id_].error):
+                    self._fail(answer, error)
+        for finished in update.finished:
+            if found := open_.get(finished.id):
+                changed[found[0]] = None
+                self._add(finished.id, finished.token_ids, finished.reason)
+                if finished.error:
+                    self._fail(found[0], finished.error)
+        return list(changed)
+
+    def _add(self, request_id: int, token_ids: list[int], finish_reason: str | None) -> None:
+        answer, choice = self._open[request_id]
+        choice.add(token_ids, finish_reason)
+        if choice.finish_reason:
+            answer.unfinished -= 1
+            del self._open[request_id]
+
+    def _fail(self, answer: Answer, message: str) -> None:
+        answer.error = RequestError(message, "structured_outputs")
+        self.cancel(answer)

@@ -1,0 +1,186 @@
+"""Turns a user's prompt into checked requests for the step loop, or says why it cannot run."""
+
+import itertools
+import random
+import reprlib
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from tokenjet.core.checks import is_integer
+from tokenjet.core.errors import ContextLengthError, RequestError
+from tokenjet.core.messages import Request
+from tokenjet.core.params import SamplingParams
+from tokenjet.core.step import Limits
+from tokenjet.source import ModelSource
+from tokenjet.text import ChatTemplate, Tokenizer
+
+# Text, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
+Prompt = str | Mapping[str, Any]
+
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+
+
+@dataclass(slots=True)
+class Job:
+    """A prompt that was accepted, with a request for each of its `n` answers."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    requests: list[Request]
+
+
+class Intake:
+    """Threads may share it."""
+
+    def __init__(
+        self, source: ModelSource, limits: Limits, tokenizer: Tokenizer | None, seed: int | None
+    ) -> None:
+        self.limits = limits
+        self.tokenizer = tokenizer
+        self._source = source
+        self._ids = itertools.count()
+        self._seeds = random.Random(seed)
+        ends = [*source.eos_token_ids, tokenizer.eos_token_id if tokenizer else None]
+        self.eos_token_ids = tuple({t: t for t in ends if t is not None and t < limits.vocab_size})
+
+    @cached_property
+    def default_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for."""
+        return SamplingParams(**self._source.sampling_defaults)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._need_tokenizer("messages"))
+
+    def chat(
+        self,
+        messages: Any,
+        params: SamplingParams,
+        stream: bool = False,
+        tools: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Job:
+        text = self.template.render(messages, tools, chat_template_kwargs=chat_template_kwargs)
+        token_ids = self._need_tokenizer("messages").encode(text, False, "messages")
+        return self.prompt({"prompt": text, "prompt_token_ids": token_ids}, params, stream)
+
+    def prompt(self, prompt: Prompt, params: SamplingParams, stream: bool = False) -> Job:
+        """With `stream`, the loop reports each token as it is drawn."""
+        self._check_params(params)
+        text, token_ids, salt = self._read(prompt)
+        max_tokens = self._max_tokens(len(token_ids), params)
+        packed = self._pack(token_ids)
+        ends = tuple(params.stop_token_ids)
+        if not params.ignore_eos:
+            ends += self.eos_token_ids
+        stream = stream or bool(params.stop) or params.logprobs is not None
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+        requests = [
+            Request(
+                id=next(self._ids),
+                prompt=packed,
+                params=params,
+                max_tokens=max_tokens,
+                seed=_derive_seed(seed, index),
+                end_token_ids=ends,
+                stream=stream,
+                prompt_logprobs=None if index else params.prompt_logprobs,
+                cache_salt=salt,
+            )
+            for index in range(params.n)
+        ]
+        return Job(text, token_ids, params, requests)
+
+    def _read(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
+        """The prompt's text, its token ids in a list of our own, and its cache salt."""
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        if not isinstance(prompt, dict | Mapping) or not prompt.keys() <= _PROMPT_KEYS:
+            raise RequestError(
+                'A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}, with an '
+                f'optional "cache_salt", not {reprlib.repr(prompt)}.',
+                "prompt",
+            )
+        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        if not isinstance(salt := prompt.get("cache_salt"), str | None):
+            raise RequestError(f"cache_salt must be a string, not {salt!r}.", "cache_salt")
+        if ids is None:
+            # A BOS alone is not what an empty string asks for.
+            ids = [] if text in (None, "") else self._need_tokenizer("prompt").encode(text)
+        elif hasattr(ids, "tolist"):  # an array or a tensor
+            ids = ids.tolist()
+        if not isinstance(ids, list | tuple | range):
+            message = f"prompt_token_ids must be a list of integers, not {reprlib.repr(ids)}."
+            raise RequestError(message, "prompt")
+        if not ids:
+            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
+        return text, list(ids), salt
+
+    def _pack(self, token_ids: list[int]) -> bytes:
+        try:
+            packed = array("I", token_ids).tobytes()  # much the fastest way from a list
+        except (TypeError, OverflowError):
+            packed = b""
+        if not packed or np.frombuffer(packed, np.uint32).max() >= self.limits.vocab_size:
+            self._check_token_ids(token_ids, "prompt")
+        return packed
+
+    def _check_token_ids(self, token_ids: Sequence[int] | Mapping[int, float], param: str) -> None:
+        for token in token_ids:
+            if not is_integer(token) or not 0 <= token < self.limits.vocab_size:
+                raise RequestError(
+                    f"{param} has the token id {reprlib.repr(token)}, but this model's ids are "
+                    f"the integers from 0 to {self.limits.vocab_size - 1}.",
+                    param,
+                )
+
+    def _check_params(self, params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            kind = f"{type(params).__module__}.{type(params).__name__}".removeprefix("builtins.")
+            message = f"sampling_params must be a tokenjet.SamplingParams, not a {kind}."
+            raise RequestError(message, "sampling_params")
+        self._check_token_ids(params.stop_token_ids, "stop_token_ids")
+        self._check_token_ids(params.logit_bias or (), "logit_bias")
+        if params.stop:
+            self._need_tokenizer("stop")
+
+    def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
+        context = self.limits.max_model_len
+        room, wanted = context - prompt_len, params.max_tokens or max(params.min_tokens, 1)
+        if wanted <= room:
+            return params.max_tokens or room
+        opening = f"This model's maximum context length is {context} tokens"
+        if room < 1:
+            raise ContextLengthError(
+                f"{opening}, and the prompt has {prompt_len}, which leaves none for the answer. "
+                "Shorten the prompt, or raise max_model_len.",
+                "prompt",
+            )
+        param = "max_tokens" if params.max_tokens else "min_tokens"
+        raise ContextLengthError(
+            f"{opening}, but the request needs {prompt_len + wanted}: {prompt_len} for the prompt "
+            f"and {param}={wanted}. Set {param}={room}, shorten the prompt, or raise "
+            "max_model_len.",
+            param,
+        )
+
+    def _need_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                f"{param} needs the tokenizer, which skip_tokenizer_init=True left out. "
+                "Use token ids, or start without that setting.",
+                param,
+            )
+        return self.tokenizer
+
+
+def _derive_seed(seed: int, index: int) -> int:
+    """Hashed, not counted up, so that seeds 0 and 1 share none of their answers."""
+    return int.from_bytes(sha256(b"%d %d" % (seed, index)).digest()[:8]) if index else seed

@@ -1,0 +1,160 @@
+"""A runner without a model, whose KV cache holds a hash of each token's whole prefix.
+
+Each step reads back every slot that attention would, so a block that was evicted, shared wrongly
+or overwritten fails at once. The next token is a function of that hash and the seed, which lets
+`continuation` say what any request must produce without a scheduler.
+"""
+
+import numpy as np
+
+from tokenjet.core.step import Limits, Scores, StepResult
+
+TOP = 20
+
+
+def chain(state, token):
+    return (state * 1_000_003 + int(token) + 1) % (2**61 - 1)
+
+
+def draw(state, seed, vocab_size):
+    return hash((state, seed)) % vocab_size
+
+
+def logprob(state):
+    return -(state % 1024) / 64
+
+
+def prefix_states(tokens):
+    states = [0]
+    for token in tokens:
+        states.append(chain(states[-1], token))
+    return states[1:]
+
+
+def continuation(prompt, seed, max_tokens, end_token_ids, vocab_size):
+    state, tokens = prefix_states(prompt)[-1], []
+    while len(tokens) < max_tokens and not (tokens and tokens[-1] in end_token_ids):
+        tokens.append(draw(state, seed, vocab_size))
+        state = chain(state, tokens[-1])
+    return tokens
+
+
+def least_blocks(max_model_len, step_tokens, block_size, windows):
+    """The smallest pool that a runner may settle on."""
+    whole = -(-max_model_len // block_size)
+    return sum(min(whole, -(-(w + step_tokens) // block_size) + 1) if w else whole for w in windows)
+
+
+def make_limits(
+    max_model_len=128, rows=8, step_tokens=32, block_size=4, blocks=256, windows=(0,), vocab_size=50
+):
+    return Limits(max_model_len, rows, step_tokens, block_size, blocks, windows, vocab_size)
+
+
+class Pending:
+    def __init__(self, runner, result):
+        self.runner, self.result = runner, result
+
+    def wait(self):
+        self.runner.outstanding.discard(self)
+        return self.result
+
+
+class SimulatedRunner:
+    def __init__(self, limits):
+        self.limits = limits
+        self.slots = [None] * (limits.num_blocks * limits.block_size)
+        self.tables = {}
+        self.rows = {}
+        self.plans = []
+        self.outstanding = set()
+        self.closed = False
+
+    def choose(self, admission, tokens, state, allowed):
+        """The token that a row draws. `allowed` is None unless the row is constrained."""
+        if allowed is None:
+            return draw(state, admission.seed, self.limits.vocab_size)
+        return int(allowed[draw(state, admission.seed, len(allowed))])
+
+    def forward(self, plan):
+        self.check_shape(plan)
+        self.plans.append(plan)
+        for admission in plan.admissions:
+            tokens = admission.token_ids.tolist()
+            self.rows[admission.row] = admission, tokens, prefix_states(tokens)
+            self.tables[admission.row] = {}
+        for group, row, index, block in plan.block_writes.tolist():
+            assert 0 <= block < self.limits.num_blocks
+            self.tables[row][group, index] = block
+        written = set()
+        for row, start, end in self.spans(plan):
+            admission, tokens, states = self.rows[row]
+            assert end <= len(tokens)
+            assert end < admission.num_prompt_tokens + (admission.params.max_tokens or 2**31)
+            for group in range(len(self.limits.group_windows)):
+                for position in range(start, end):
+                    slot = self.slot(row, group, position)
+                    assert slot not in written
+                    written.add(slot)
+                    self.slots[slot] = group, states[position]
+        for row, start, end in self.spans(plan):
+            states = self.rows[row][2]
+            for group, window in enumerate(self.limits.group_windows):
+                for position in range(max(start - window + 1, 0) if window else 0, end):
+                    assert self.slots[self.slot(row, group, position)] == (group, states[position])
+
+    def sample(self, masks):
+        plan, allowed = self.plans[-1], {}
+        if masks is not None:
+            bits = np.unpackbits(masks.bits.view(np.uint8), axis=1, bitorder="little")
+            allowed = dict(zip(masks.entries.tolist(), map(np.flatnonzero, bits), strict=True))
+        drawn, last_states, prompt_scores = [], [], {}
+        for entry, (row, start, end) in enumerate(self.spans(plan)):
+            admission, tokens, states = self.rows[row]
+            assert plan.draws[entry] == (end == len(tokens))
+            if admission.prompt_logprobs is not None and start < admission.num_prompt_tokens:
+                scored = tokens[start + 1 : min(end + 1, admission.num_prompt_tokens)]
+                prompt_scores[entry] = self.scores(scored, states[start : start + len(scored)])
+            last_states.append(states[end - 1])
+            drawn.append(-(10**9))
+            if plan.draws[entry]:
+                drawn[-1] = self.choose(admission, tokens, states[-1], allowed.get(entry))
+                tokens.append(drawn[-1])
+                states.append(chain(states[-1], drawn[-1]))
+        asked = any(self.rows[row][0].params.logprobs is not None for row in plan.rows.tolist())
+        scores = self.scores(drawn, last_states) if asked else None
+        pending = Pending(self, StepResult(np.array(drawn, np.int32), scores, prompt_scores))
+        self.outstanding.add(pending)
+        assert len(self.outstanding) <= 2
+        return pending
+
+    def close(self):
+        self.closed = True
+
+    def check_shape(self, plan):
+        assert 0 < plan.counts.sum() <= self.limits.max_num_batched_tokens
+        assert plan.counts.min() > 0
+        assert len(set(plan.rows.tolist())) == len(plan.rows)
+        assert plan.rows.max() < self.limits.max_num_seqs
+        singles = int((plan.counts == 1).sum())
+        assert (plan.counts[:singles] == 1).all() and (np.diff(plan.starts[:singles]) <= 0).all()
+        assert len({tuple(cell[:3]) for cell in plan.block_writes.tolist()}) == len(
+            plan.block_writes
+        )
+        for array in (plan.rows, plan.starts, plan.counts, plan.block_writes):
+            assert array.dtype == np.int32
+
+    def spans(self, plan):
+        ends = plan.starts + plan.counts
+        return zip(plan.rows.tolist(), plan.starts.tolist(), ends.tolist(), strict=True)
+
+    def slot(self, row, group, position):
+        index, offset = divmod(position, self.limits.block_size)
+        return self.tables[row][group, index] * self.limits.block_size + offset
+
+    def scores(self, tokens, states):
+        """The given token ranks 21st, behind tokens 0 to 19."""
+        ids = np.array([[token, *range(TOP)] for token in tokens], np.int32).reshape(-1, 1 + TOP)
+        values = [[logprob(state), *(-i / 64 for i in range(TOP))] for state in states]
+        logprobs = np.array(values, np.float32).reshape(-1, 1 + TOP)
+        return Scores(ids, logprobs, np.full(len(tokens), TOP + 1, np.int32))

@@ -1,0 +1,228 @@
+"""The scheduler against a simulated KV cache, one step ahead of its results as in the engine."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from tests.scheduler import simulator
+from tests.scheduler.simulator import SimulatedRunner, least_blocks, make_limits
+from tokenjet.core.messages import Request
+from tokenjet.core.params import SamplingParams
+from tokenjet.scheduler import Scheduler
+
+
+class Driver:
+    def __init__(self, limits, caching=True):
+        self.limits = limits
+        self.scheduler = Scheduler(limits, caching)
+        self.runner = SimulatedRunner(limits)
+        self.flying = None
+        self.requests, self.started, self.reasons = [], {}, {}
+        self.tokens, self.scores = defaultdict(list), defaultdict(list)
+
+    def add(self, prompt, max_tokens, seed=0, ends=(), logprobs=None, **fields):
+        params = SamplingParams(max_tokens=max_tokens, logprobs=logprobs)
+        prompt = np.array(prompt, np.int32).tobytes()
+        request = Request(len(self.requests), prompt, params, max_tokens, seed, ends, **fields)
+        self.requests.append(request)
+        self.scheduler.add(request)
+        return request.id
+
+    def step(self):
+        landing, self.flying = self.flying, None
+        if step := self.scheduler.schedule():
+            self.runner.forward(step.plan)
+            self.flying = step, self.runner.sample(None)
+        assert landing or self.flying or not len(self.scheduler), "stuck"
+        if landing:
+            self.take(self.scheduler.update(landing[0], landing[1].wait()))
+
+    def take(self, update):
+        for started in update.started:
+            assert self.started.setdefault(started.id, started) is started
+        for id_, token in zip(update.request_ids, update.token_ids, strict=True):
+            assert id_ in self.started and id_ not in self.reasons
+            self.tokens[id_].append(token)
+        for id_, scores in update.scores.items():
+            self.scores[id_].append(scores)
+        for finished in update.finished:
+            assert finished.id not in self.reasons
+            self.reasons[finished.id] = finished.reason
+            self.tokens[finished.id] += finished.token_ids
+
+    def drain(self):
+        for _ in range(20_000):
+            if not (len(self.scheduler) or self.flying):
+                break
+            self.step()
+        stats = self.scheduler.stats()
+        assert (stats.running, stats.waiting, stats.kv_cache_usage) == (0, 0, 0)
+        for request in self.requests:
+            self.check(request)
+
+    def check(self, request):
+        prompt, tokens = np.frombuffer(request.prompt, np.int32).tolist(), self.tokens[request.id]
+        ends = request.end_token_ids
+        expected = simulator.continuation(
+            prompt, request.seed, request.max_tokens, ends, self.limits.vocab_size
+        )
+        if self.reasons[request.id] == "abort":
+            assert tokens == expected[: len(tokens)]
+            return
+        assert tokens == expected
+        assert self.reasons[request.id] == ("stop" if expected[-1] in ends else "length")
+        logprobs = map(simulator.logprob, simulator.prefix_states(prompt + tokens))
+        scored = list(zip((prompt + tokens)[1:], logprobs, strict=False))
+        for count, got, want in (
+            (
+                request.prompt_logprobs,
+                self.started[request.id].prompt_scores,
+                scored[: len(prompt) - 1],
+            ),
+            (request.params.logprobs, self.scores.get(request.id), scored[len(prompt) - 1 :]),
+        ):
+            if count is None:
+                assert got is None
+            else:
+                assert [(s.token_ids[0], s.logprobs[0]) for s in got] == want
+                assert all(len(s.token_ids) == 1 + count for s in got)
+
+    def cached_tokens(self, prompt, max_tokens=1, **fields):
+        id_ = self.add(prompt, max_tokens, **fields)
+        self.drain()
+        return self.started[id_].num_cached_tokens
+
+
+def random_limits(rng):
+    max_len, step_tokens = rng.choice([20, 40, 100]), rng.choice([1, 3, 16, 64, 300])
+    size = rng.choice([1, 2, 3, 4, 7, 16, 100])
+    windows = rng.choice([(0,), (0,), (8,), (0, 8), (5, 0), (1,), (3, 17), (0, 0, 4, 33)])
+    least = least_blocks(max_len, step_tokens, size, windows)
+    blocks = int(least * rng.choice([1, 1, 1.3, 2, 6]))
+    return make_limits(max_len, rng.choice([1, 3, 12, 12]), step_tokens, size, blocks, windows)
+
+
+@pytest.mark.parametrize(("first_seed", "headroom"), [(0, 0), (100, 0), (200, 4), (300, 64)])
+def test_any_traffic_gets_the_right_tokens_and_leaks_no_block(first_seed, headroom, monkeypatch):
+    monkeypatch.setattr("tokenjet.scheduler.scheduler.HEADROOM_TOKENS", headroom)
+    preemptions = hits = 0
+    for seed in range(first_seed, first_seed + 50):
+        rng = random.Random(seed)
+        limits = random_limits(rng)
+        driver = Driver(limits, caching=rng.random() < 0.85)
+        max_len = limits.max_model_len
+        for _ in range(16):
+            prompt = rng.choices(range(3), k=rng.randint(1, max_len // rng.choice([1, 2, 8])))
+            if driver.requests and rng.random() < 0.6:
+                earlier = rng.choice(driver.requests)
+                text = np.frombuffer(earlier.prompt, np.int32).tolist() + driver.tokens[earlier.id]
+                prompt = text[: rng.randint(1, 2 * len(text))] + prompt[: rng.randint(0, 5)]
+            prompt = prompt[: max_len - 1]
+            logprobs = rng.choice([None, None, 0, 3])
+            driver.add(
+                prompt,
+                max_tokens=min(rng.randint(1, max_len), max_len - len(prompt)),
+                seed=rng.randrange(2),
+                ends=rng.choice([(), (), (7,), (7, 8, 9)]),
+                logprobs=logprobs,
+                stream=logprobs is not None or rng.random() < 0.5,
+                prompt_logprobs=rng.choice([None, None, None, 0, 2]),
+                cache_salt=rng.choice([None, None, None, "a"]),
+            )
+            for _ in range(rng.choice([0, 0, 1, 4, 30])):
+                driver.step()
+            if rng.random() < 0.2:
+                victim = rng.choice(driver.requests).id
+                driver.scheduler.abort(victim)
+                driver.reasons.setdefault(victim, "abort")
+        driver.drain()
+        preemptions += driver.scheduler.stats().preemptions
+        hits += driver.scheduler.stats().prefix_cache_hits
+        # Every block is still there for a request that needs as many as one can.
+        driver.cached_tokens([5] * (max_len - 1))
+    assert hits and (preemptions > 20 or headroom == 64)
+
+
+@pytest.mark.parametrize("windows", [(0,), (8,), (0, 8), (6, 13)])
+def test_a_repeated_prompt_skips_its_full_blocks_but_runs_its_last_token(windows):
+    driver = Driver(make_limits(windows=windows))
+    assert driver.cached_tokens(range(40)) == 0
+    assert driver.cached_tokens(range(40)) == 36
+    assert driver.cached_tokens(range(43)) == 40
+    assert driver.cached_tokens([*range(22), 0, 0, 0]) == 20
+    assert driver.cached_tokens([1, *range(1, 40)]) == 0
+
+
+@pytest.mark.parametrize("windows", [(0,), (0, 6)])
+@pytest.mark.parametrize("max_tokens", range(20, 25))
+def test_the_next_turn_reuses_the_answer(windows, max_tokens):
+    driver = Driver(make_limits(windows=windows))
+    driver.cached_tokens(range(10), max_tokens)
+    computed = 10 + max_tokens - 1
+    assert driver.cached_tokens([*range(10), *driver.tokens[0], 1, 2]) == computed // 4 * 4
+
+
+def test_requests_of_one_step_share_their_prefix():
+    driver = Driver(make_limits())
+    for seed in range(4):
+        driver.add(range(21), 3, seed)
+    driver.drain()
+    assert driver.runner.plans[0].counts.tolist() == [1, 1, 1, 21]
+
+
+def test_salts_keep_caches_apart():
+    driver = Driver(make_limits())
+    salts = [None, "a", "b", "", "a", None]
+    assert [driver.cached_tokens(range(9), cache_salt=s) for s in salts] == [0, 0, 0, 0, 8, 8]
+
+
+def test_scoring_a_prompt_skips_the_cache_and_still_fills_it():
+    driver = Driver(make_limits(step_tokens=7))
+    assert [driver.cached_tokens(range(21), prompt_logprobs=n) for n in (1, 1, None)] == [0, 0, 20]
+
+
+def test_eviction_takes_the_oldest_prompt_from_its_end():
+    driver = Driver(make_limits(max_model_len=32, blocks=9))
+    a, b, c = [1] * 17, [2] * 17, [3] * 9
+    for prompt in (a, b, a, c):
+        driver.cached_tokens(prompt)
+    assert driver.cached_tokens(a) == 16
+    assert driver.cached_tokens(b) == 8
+
+
+def test_a_window_group_gives_its_blocks_back():
+    driver = Driver(make_limits(max_model_len=400, windows=(0, 8)))
+    driver.add(range(50), 350)
+    while driver.scheduler.stats().generation_tokens < 340:
+        driver.step()
+    assert driver.scheduler.stats().kv_cache_usage * 256 == pytest.approx(98 + 3)
+    driver.drain()
+
+
+def test_a_long_prompt_beside_decodes_in_a_tight_cache_is_rarely_preempted():
+    driver = Driver(make_limits(max_model_len=512, block_size=16, blocks=40))
+    for index in range(8):
+        driver.add([index] * (400 if index == 3 else 10), 100 if index == 3 else 200)
+    driver.drain()
+    run = sum(int(plan.counts.sum()) for plan in driver.runner.plans)
+    assert driver.scheduler.stats().preemptions <= 3
+    assert run < 1.25 * (7 * 210 + 500)
+
+
+def test_an_end_token_costs_one_surplus_step_and_max_tokens_none():
+    expected = simulator.continuation([1], 0, 5, (), 50)
+    for ends, steps in (((), 5), ((expected[1],), 3)):
+        driver = Driver(make_limits())
+        driver.add([1], 5, ends=ends)
+        driver.drain()
+        assert len(driver.runner.plans) == steps
+
+
+def test_requests_start_in_order_of_arrival():
+    driver = Driver(make_limits(rows=2))
+    for index in range(9):
+        driver.add([index] * (30 - 3 * index), 1 + index % 4, seed=index)
+    driver.drain()
+    assert [a.seed for plan in driver.runner.plans for a in plan.admissions] == list(range(9))
