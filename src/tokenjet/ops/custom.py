@@ -36,6 +36,7 @@ class CustomOp(Generic[P, R]):
         self._library: torch.library.Library | None = None
         self._kernels: dict[str | None, Kernel] = {}  # None stands for every other device.
         self._fake: Kernel | None = None
+        self._wrapper: Callable[[Kernel], Kernel] | None = None
 
     if TYPE_CHECKING:  # Each op has a class of its own, with a `__call__` from `write_entry`.
 
@@ -70,6 +71,11 @@ class CustomOp(Generic[P, R]):
         kernel = self._kernel_for(self._device_of(positional, keywords))
         return checked_call(self.overload, kernel, self._fake, positional, keywords)
 
+    def wrap_kernels(self, wrapper: Callable[[Kernel], Kernel]) -> None:
+        """Puts `wrapper` around each kernel, present or to come. `graphs.eager` marks ops so."""
+        self._wrapper = wrapper
+        self._bind()
+
     def _define(self, fn: Callable[P, R], schema: str, devices: list[str | None]) -> None:
         if schema != self._schema:
             self._register(schema)
@@ -79,7 +85,7 @@ class CustomOp(Generic[P, R]):
             self._fake = None
         for device in devices:
             self._kernels.setdefault(device, fn)
-        self.reference = fn
+        self.reference, self._wrapper = fn, None
         functools.update_wrapper(self, fn, updated=())
         self._signature = inspect.signature(fn)
         self._validating = os.environ.get("TOKENJET_VALIDATE_OPS", "0") not in ("", "0")
@@ -108,6 +114,8 @@ class CustomOp(Generic[P, R]):
         kernel = self._kernel_for(device)
         if self._validating:
             kernel = self.validate
+        if self._wrapper is not None:
+            kernel = self._wrapper(kernel)
         written = [i for i, a in enumerate(self.overload._schema.arguments) if a.is_write]
         return _marking_writes(kernel, written) if written else kernel
 
@@ -167,10 +175,13 @@ class CustomOp(Generic[P, R]):
 
 def _marking_writes(kernel: Kernel, written: list[int]) -> Kernel:
     """A write through a raw pointer is invisible to autograd, which may have saved the tensor."""
+    bump = torch._C._increment_version
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_inference_mode_enabled():
-            torch.autograd.graph.increment_version(list(tensors_in([args[i] for i in written])))
+        for position in written:
+            value = args[position]
+            if value is not None:
+                bump((value,) if isinstance(value, torch.Tensor) else list(tensors_in(value)))
         return kernel(*args, **kwargs)
 
     return run

@@ -1,0 +1,90 @@
+"""Stands in for CUDA's stream capture on the CPU, so that the logic above it runs without a GPU.
+
+As with CUDA, a capture computes nothing, a replay reuses the captured addresses and runs no
+Python, and reading a value during a capture is an error.
+"""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+UNWRITTEN = 111
+
+
+class SimulatedGraph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+        self.memory = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        schema = op._schema
+        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if op.is_view or "empty" in schema.name or schema.name.endswith(("_unsafe_view", ":set_")):
+            self.memory.append(op(*args, **kwargs))
+            return self.memory[-1]
+        given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+        written = tensors([given.get(a.name) for a in schema.arguments if a.is_write])
+        # The op runs only to learn its shapes, on zeros where an index would be unwritten.
+        inputs = tensors((args, kwargs))
+        blank = [t for t in inputs if not t.is_floating_point() and 0 not in t.stride()]
+        saved = [(t.data, t.clone()) for t in written + blank]
+        for tensor in blank:
+            tensor.data.zero_()
+        result = op(*args, **kwargs)
+        for tensor, contents in saved:
+            tensor.copy_(contents)
+        fresh = not any(r.alias_info for r in schema.returns)
+        outputs = tensors(result) if fresh else []
+        for output in outputs:
+            output.fill_(UNWRITTEN)
+        self.launches.append((op, args, kwargs, outputs))
+        return result
+
+    def replay(self):
+        with torch.inference_mode():
+            for op, args, kwargs, outputs in self.launches:
+                for output, value in zip(outputs, tensors(op(*args, **kwargs)), strict=False):
+                    output.copy_(value)
+
+
+class SimulatedRecorder:
+    def __init__(self, device):
+        self.device = device
+        self.graphs = []
+        self.open = None
+
+    @staticmethod
+    def supports(device):
+        return True
+
+    @contextmanager
+    def session(self):
+        try:
+            yield
+        finally:
+            if self.open is not None:
+                self.end()
+
+    def begin(self):
+        self.open = SimulatedGraph().__enter__()
+
+    def end(self):
+        graph, self.open = self.open, None
+        graph.__exit__(None, None, None)
+        self.graphs.append(graph)
+        return graph if graph.launches else None
+
+    def trim(self):
+        pass
+
+    def close(self):
+        self.graphs.clear()
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
