@@ -158,12 +158,11 @@ def _choose_dialect(
     if think_parser:
         tags = _look_up(_THINK_TAGS, think_parser, "reasoning_parser")
     else:
-        tags = next(
-            (pair for pair in (_THINK, _MISTRAL_THINK) if any(map(template.mentions, pair))), ()
-        )
+        known = [pair for pair in (_THINK, _MISTRAL_THINK) if any(map(template.mentions, pair))]
+        tags = known[0] if known else ()
     if tool_format is None or tags is None:
         return Harmony(tokenizer)
-    return Tagged(tokenizer, tags, tool_format(tokenizer))
+    return Tagged(tokenizer, tags, tool_format)
 
 
 def _look_up(table: Mapping[str, T], name: str, setting: str) -> T:

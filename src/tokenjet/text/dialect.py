@@ -19,7 +19,7 @@ class Opening:
 
 
 class Dialect(ABC):
-    markers: Mapping[int, str]  # tokens that the reader sees as these strings
+    stand_ins: Mapping[int, str]  # tokens that the reader sees as these characters
     end_token_ids: tuple[int, ...] = ()  # end a turn, whatever the model's config lists
     hides_special_tokens = False  # even if the request asks to see them
 

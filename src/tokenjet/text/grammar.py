@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Sequence
@@ -86,6 +87,15 @@ class GrammarCompiler:
         if structured.grammar is not None:
             return self._compile_lark(lark.user_grammar(structured.grammar)).copy()
         return self._compile_lark(f"start: {lark.constraint(structured)}").copy()
+
+    def warm_up(self) -> None:
+        """Index the vocabulary now, as a server should before it takes requests.
+
+        Otherwise the first `compile` does it, and llguidance holds the GIL all the while, for
+        about a second for each 100,000 tokens. Compiling itself lets other threads run.
+        """
+        with contextlib.suppress(RequestError):  # `compile` tells it to the requests concerned
+            self._load_vocabulary()
 
     def _build(self, grammar: str) -> Matcher:
         import llguidance

@@ -13,12 +13,11 @@ from tokenjet.core.errors import RequestError, SettingError
 from tokenjet.text import lark
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.messages import Message, Tool
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Sink
+from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Sink, stand_ins, without_stand_ins
 from tokenjet.text.tokenizer import Tokenizer
 
-# The reader sees a control token as a lone surrogate. Decoded text cannot hold one, so an
-# answer that only spells "<|end|>" keeps it as text.
-_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = _CONTROLS = "\ud800\ud801\ud802\ud803\ud804"
+_CONTROLS = stand_ins(5)
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = tuple(_CONTROLS)
 _TOKENS = {
     "<|start|>": _START,
     "<|channel|>": _CHANNEL,
@@ -28,7 +27,6 @@ _TOKENS = {
     "<|return|>": _END,
     "<|call|>": _END,
 }
-_NO_CONTROLS = dict.fromkeys(map(ord, _CONTROLS))
 _CHANNEL_NAME = re.compile(rf"{_CHANNEL}\s*(analysis|commentary|final)")
 _RECIPIENT = re.compile(rf"to=([^\s{{{_CONTROLS}]*)")
 _LONGEST_HEADER = 256
@@ -46,7 +44,7 @@ class Harmony(Dialect):
                 f"The tokenizer has no {absent[0]} token, so the model does not write Harmony. "
                 "Choose other parsers or another chat template."
             )
-        self.markers = {id_: _TOKENS[token] for token, id_ in self._ids.items()}
+        self.stand_ins = {id_: _TOKENS[token] for token, id_ in self._ids.items()}
         self.end_token_ids = (self._ids["<|return|>"], self._ids["<|call|>"])
 
     def read(
@@ -148,15 +146,15 @@ def _read_header(cursor: Cursor) -> Reading[str]:
     cut_short = char in ("", _END, _START)
     if _RECIPIENT.search(header) and cut_short:
         header, brace, rest = header.partition("{")
-        cursor.unread((brace + rest).translate(_NO_CONTROLS))
+        cursor.unread(without_stand_ins(brace + rest))
         return header if brace else ""
     if match := _CHANNEL_NAME.search(header):
         rest = header[match.end() :].lstrip()
         if not ("to=".startswith(rest) or rest.startswith(_CONSTRAIN)):
-            cursor.unread(rest.translate(_NO_CONTROLS))
+            cursor.unread(without_stand_ins(rest))
         return header[: match.end()]
     if not cut_short:
-        cursor.unread(header.translate(_NO_CONTROLS))
+        cursor.unread(without_stand_ins(header))
     return ""
 
 

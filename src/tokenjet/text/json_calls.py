@@ -63,10 +63,9 @@ def _string(value: str) -> str | None:
     if not value.startswith('"'):
         return None
     try:
-        text: str = json.loads(value, strict=False)
+        return json.loads(value, strict=False)
     except ValueError:
         return None
-    return text.encode(errors="replace").decode()  # an escape may be a lone surrogate
 
 
 def _punctuation(cursor: Cursor, char: str, seen: list[str]) -> Reading[bool]:

@@ -1,27 +1,24 @@
 """Constraints written in llguidance's Lark dialect, as expressions that can be joined."""
 
 import json
+import re
 from typing import Any
 
 from tokenjet.core.errors import RequestError
 from tokenjet.core.params import StructuredOutputsParams
-from tokenjet.text.tokenizer import Tokenizer, check_unicode
+from tokenjet.text.tokenizer import check_unicode
 
 ANY_TEXT = "/(?s:.*)/"
 # One space, or one line break and an indent. With no bound, a model can pad until max_tokens.
 _WHITESPACE = r" |\n[ \t]{0,24}"
 _PARAM = "structured_outputs"
 _LONGEST_REASON = 400
+_LISTING = re.compile(r"\d+ \||\^+$")
+_POSITION = re.compile(r"^at \d+\(\d+\): ")
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def marker(tokenizer: Tokenizer, text: str) -> str:
-    """A tag such as <think>: its own token where the model has one, else its spelling."""
-    token_id = tokenizer.added_token_id(text)
-    return literal(text) if token_id is None else f"<[{token_id}]>"
 
 
 def json_value(schema: Any, param: str = _PARAM, *, lenient: bool = False) -> str:
@@ -84,7 +81,8 @@ def check_expression(expression: str, param: str) -> None:
 def refusal(reason: str, param: str = _PARAM) -> RequestError:
     """llguidance's message, less its listing of the grammar."""
     lines = [line.strip() for line in reason.splitlines()]
-    told = " ".join(line for line in lines if not line.partition("|")[0].strip().isdigit())
+    told = " ".join(line for line in lines if not _LISTING.match(line))
+    told = _POSITION.sub("", told)
     return RequestError(
         f"{param} cannot be enforced: {told[:_LONGEST_REASON].strip()}. Correct or simplify it.",
         param,

@@ -28,16 +28,15 @@ class OutputParser:
         tool_names: frozenset[str],
         parallel_tool_calls: bool,
     ) -> None:
-        skipped: frozenset[int] = frozenset()
-        if dialect.hides_special_tokens:
-            skipped = tokenizer.special_ids.union(dialect.markers)
-        elif params.skip_special_tokens:
-            skipped = tokenizer.special_ids
+        skipped = frozenset(dialect.stand_ins)
+        if params.skip_special_tokens or dialect.hides_special_tokens:
+            special = tokenizer.special_ids
+            skipped = special if skipped <= special else special | skipped
         self._detokenizer = Detokenizer(tokenizer, params, prompt_token_ids, skipped=skipped)
-        self._markers = {id_: text for id_, text in dialect.markers.items() if id_ in skipped}
-        self._end_token_ids = {*params.stop_token_ids, tokenizer.eos_token_id}
-        self._has_stops = bool(params.stop)
-        # A marker waits here, with its place in the text, while text before it is held back.
+        self._stand_ins = dialect.stand_ins
+        self._params = params
+        self._special_ids = tokenizer.special_ids
+        # A stand-in waits here, with its place in the text, while text before it is held back.
         self._waiting: deque[tuple[int, str]] = deque()
         self._num_chars = 0
         self._cursor = Cursor()
@@ -66,28 +65,33 @@ class OutputParser:
         """
         if self._cursor.ended:
             return Answer()
-        # "stop" may stand for a stop string, whose last token can hold text to keep.
-        ends_on_token = finish_reason == "stop" and not self._has_stops
-        text = ""
-        for index, token in enumerate(token_ids, 1 - len(token_ids)):
-            is_last = index == 0 and finish_reason == "stop"
-            is_end = is_last and (ends_on_token or token in self._end_token_ids)
-            if token in self._markers and self.stop_string is None:
-                self._waiting.append((self._detokenizer.num_chars, self._markers[token]))
-            text += self._place_markers(self._detokenizer.add((token,), "stop" if is_end else None))
+        for count, token in enumerate(token_ids, 1):
+            is_end = finish_reason == "stop" and count == len(token_ids) and self._may_end(token)
+            if token in self._stand_ins:
+                self._waiting.append((self._detokenizer.num_chars, self._stand_ins[token]))
+            self._read(self._detokenizer.add((token,), "stop" if is_end else None))
+            if self.stop_string is not None:
+                break
         if finish_reason is not None or self.stop_string is not None:
-            text += self._place_markers(self._detokenizer.add((), "length"))
             self._cursor.ended = True
-        self._cursor.append(text)
-        next(self._reader, None)
+            self._read(self._detokenizer.add((), "length"))
         return self._writer.take()
 
-    def _place_markers(self, piece: str) -> str:
+    def _may_end(self, token: int) -> bool:
+        """Whether "stop" came from this token, and not from a stop string that it completes."""
+        params = self._params
+        return not params.stop or token in params.stop_token_ids or token in self._special_ids
+
+    def _read(self, piece: str) -> None:
+        self._cursor.append(self._place_stand_ins(piece))
+        next(self._reader, None)
+
+    def _place_stand_ins(self, piece: str) -> str:
         start = self._num_chars
         self._num_chars += len(piece)
         text = ""
         while self._waiting and self._waiting[0][0] <= self._num_chars:
-            place, marker = self._waiting.popleft()
-            text += piece[: place - start] + marker
+            place, stand_in = self._waiting.popleft()
+            text += piece[: place - start] + stand_in
             piece, start = piece[place - start :], place
         return text + piece

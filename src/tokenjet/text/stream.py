@@ -4,6 +4,7 @@ A reader is a generator that yields when it needs more text. It is written as if
 whole text, so its result cannot depend on where the pieces were cut.
 """
 
+import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,20 @@ from tokenjet.text.scanner import Scanner
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
+
+_STAND_INS = re.compile("[\ud800-\udfff]")
+
+
+def stand_ins(count: int, first: int = 0) -> str:
+    """Characters by which a reader sees special tokens, and which never reach an answer.
+
+    They are lone surrogates. Decoded text cannot hold one, so what only spells a token stays text.
+    """
+    return "".join(chr(0xD800 + first + index) for index in range(count))
+
+
+def without_stand_ins(text: str) -> str:
+    return text if text.isascii() else _STAND_INS.sub("", text)
 
 
 class Cursor:
@@ -88,17 +103,19 @@ class AnswerWriter:
         self.num_calls = 0
 
     def content(self, text: str) -> None:
-        self._content += text
+        self._content += without_stand_ins(text)
 
     def reasoning(self, text: str) -> None:
-        self._reasoning += text
+        self._reasoning += without_stand_ins(text)
 
     def begin_call(self, name: str) -> None:
         self.num_calls += 1
         if self._parallel or self.num_calls == 1:
+            name = without_stand_ins(name)
             self._calls.append(ToolCall(self.num_calls - 1, self._new_call_id(), name))
 
     def arguments(self, text: str) -> None:
+        text = without_stand_ins(text)
         if text and (self._parallel or self.num_calls == 1):
             self._calls.append(ToolCall(self.num_calls - 1, arguments=text))
 

@@ -8,6 +8,7 @@ from tokenjet.text import lark
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.messages import Message, Tool
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading
+from tokenjet.text.tags import Tags
 from tokenjet.text.tokenizer import Tokenizer
 from tokenjet.text.tool_formats import ToolFormat
 
@@ -16,13 +17,13 @@ class Tagged(Dialect):
     """`think_tags` open and close the reasoning, and are empty for a model that has none."""
 
     def __init__(
-        self, tokenizer: Tokenizer, think_tags: tuple[str, ...], tool_format: ToolFormat
+        self, tokenizer: Tokenizer, think_tags: tuple[str, ...], tool_format: type[ToolFormat]
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tags = Tags(tokenizer)
         self._think_tags = think_tags
-        self._tool_format = tool_format
-        ids = {tag: tokenizer.added_token_id(tag) for tag in (*think_tags, *tool_format.markers)}
-        self.markers = {id_: tag for tag, id_ in ids.items() if id_ is not None}
+        self._think_tags_seen = tuple(map(self._tags.seen_as, think_tags))
+        self._tool_format = tool_format(self._tags)
+        self.stand_ins = self._tags.stand_ins
 
     def read(
         self, cursor: Cursor, answer: AnswerWriter, opening: Opening, tool_names: frozenset[str]
@@ -31,13 +32,11 @@ class Tagged(Dialect):
             yield from self._read_reasoning(cursor, answer, state == "begun")
         if tool_names:
             yield from self._tool_format.read(cursor, answer, tool_names)
-        special = self._tokenizer.special_ids
-        hidden = [tag for id_, tag in self.markers.items() if id_ in special]
-        while (yield from cursor.until(hidden, answer.content)):
-            pass
+        else:
+            yield from cursor.until((), answer.content)
 
     def _read_reasoning(self, cursor: Cursor, answer: AnswerWriter, begun: bool) -> Reading[None]:
-        opener, closer = self._think_tags
+        opener, closer = self._think_tags_seen
         space = yield from cursor.skip()
         if not (yield from cursor.accept(opener)):
             cursor.unread(space)
@@ -60,10 +59,10 @@ class Tagged(Dialect):
         if state == "over":
             return "\n".join(["start: answer", *rules])
 
-        opener, closer = (lark.marker(self._tokenizer, tag) for tag in self._think_tags)
-        if self._tokenizer.added_token_id(self._think_tags[1]) is None:
+        opener, closer = map(self._tags.in_grammar, self._think_tags)
+        if not self._tags.is_token(self._think_tags[1]):
             rules.append(f"thought[lazy]: {lark.ANY_TEXT} {closer}")
-        else:  # the reader would take the tag's spelling for the tag, so rule that out
+        else:  # the reader may take the tag's spelling for the tag, so rule that out
             spelling = re.escape(self._think_tags[1]).replace("/", r"\/")
             rules.append(f"thought: THOUGHT {closer}")
             rules.append(f"THOUGHT: {lark.ANY_TEXT} & ~/(?s:.*){spelling}(?s:.*)/")

@@ -55,11 +55,8 @@ def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     """A function that lists its parameters takes no others, though JSON Schema would allow them."""
     schema = {"type": "object", **(parameters or {"properties": {}})}
     properties, required = schema.get("properties"), schema.get("required", [])
-    listed = isinstance(properties, dict) and schema.keys() <= _PLAIN_KEYWORDS
-    if (
-        listed
-        and isinstance(required, list)
-        and all(str(key) in schema["properties"] for key in required)
-    ):
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return schema
+    if schema.keys() <= _PLAIN_KEYWORDS and all(str(key) in properties for key in required):
         schema["additionalProperties"] = False
     return schema

@@ -9,8 +9,8 @@ from collections.abc import Container, Mapping
 from tokenjet.text import lark
 from tokenjet.text.json_calls import read_arguments, read_call
 from tokenjet.text.messages import Message
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading
-from tokenjet.text.tokenizer import Tokenizer
+from tokenjet.text.stream import AnswerWriter, Cursor, Reading, without_stand_ins
+from tokenjet.text.tags import Tags
 
 
 def new_call_id() -> str:
@@ -18,10 +18,11 @@ def new_call_id() -> str:
 
 
 class ToolFormat(ABC):
-    markers: tuple[str, ...]  # tags that the reader must see, even if they are special tokens
+    tag_names: tuple[str, ...]
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tags: Tags) -> None:
+        self._tags = tags
+        self._seen = tuple(map(tags.seen_as, self.tag_names))
 
     @abstractmethod
     def read(self, cursor: Cursor, answer: AnswerWriter, names: Container[str]) -> Reading[None]:
@@ -38,17 +39,14 @@ class ToolFormat(ABC):
         """The history, as the model's template needs it."""
         return messages
 
-    def _marker(self, text: str) -> str:
-        return lark.marker(self._tokenizer, text)
-
 
 class Hermes(ToolFormat):
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen writes it too."""
 
-    markers = ("<tool_call>", "</tool_call>")
+    tag_names = ("<tool_call>", "</tool_call>")
 
     def read(self, cursor: Cursor, answer: AnswerWriter, names: Container[str]) -> Reading[None]:
-        opener, closer = self.markers
+        opener, closer = self._seen
         while (yield from _content_until(cursor, answer, opener)):
             if (yield from read_call(cursor, answer, closer=closer)):
                 yield from cursor.skip(" \t\r\n}")  # models sometimes close once too often
@@ -62,7 +60,7 @@ class Hermes(ToolFormat):
                 answer.content(opener + space)
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
-        opener, closer = map(self._marker, self.markers)
+        opener, closer = map(self._tags.in_grammar, self.tag_names)
         more = r' ("\n" tagged)*' if several else ""
         return (
             f"calls: tagged{more}\n"
@@ -73,14 +71,14 @@ class Hermes(ToolFormat):
 class Llama3(ToolFormat):
     """{"name": ..., "parameters": ...}, as the whole answer or after <|python_tag|>."""
 
-    markers = ("<|python_tag|>",)
+    tag_names = ("<|python_tag|>",)
 
     def read(self, cursor: Cursor, answer: AnswerWriter, names: Container[str]) -> Reading[None]:
         while True:
             # With no tag to go by, only a tool's name tells a call from a JSON answer.
             while (yield from read_call(cursor, answer, names)):
                 yield from cursor.skip(" \t\r\n;,")
-            if not (yield from _content_until(cursor, answer, *self.markers)):
+            if not (yield from _content_until(cursor, answer, *self._seen)):
                 return
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
@@ -91,10 +89,10 @@ class Llama3(ToolFormat):
 class Mistral(ToolFormat):
     """[TOOL_CALLS] and then a JSON list of calls or, in later models, name[ARGS]{...}."""
 
-    markers = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
+    tag_names = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
 
     def read(self, cursor: Cursor, answer: AnswerWriter, names: Container[str]) -> Reading[None]:
-        while (yield from _content_until(cursor, answer, self.markers[0])):
+        while (yield from _content_until(cursor, answer, self._seen[0])):
             yield from cursor.skip(" \t\r\n[")
             if (yield from cursor.peek()) != "{":
                 yield from self._read_named(cursor, answer)
@@ -105,12 +103,13 @@ class Mistral(ToolFormat):
 
     def _read_named(self, cursor: Cursor, answer: AnswerWriter) -> Reading[None]:
         parts: list[str] = []
-        found = yield from cursor.until(("[ARGS]", "[CALL_ID]", "{"), parts.append)
-        if found == "[CALL_ID]":
-            found = yield from cursor.until(("[ARGS]", "{"), lambda _: None)
+        _, divider, id_divider = self._seen
+        found = yield from cursor.until((divider, id_divider, "{"), parts.append)
+        if found == id_divider:
+            found = yield from cursor.until((divider, "{"), lambda _: None)
         if found == "{":
             cursor.unread(found)
-        name = "".join(parts)
+        name = without_stand_ins("".join(parts))
         if found is None or len(name.split()) != 1:
             answer.content(name)
             return
@@ -118,11 +117,11 @@ class Mistral(ToolFormat):
         yield from read_arguments(cursor, answer)
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
-        opener = self._marker("[TOOL_CALLS]")
-        if self._tokenizer.added_token_id("[ARGS]") is None:
+        opener = self._tags.in_grammar("[TOOL_CALLS]")
+        if not self._tags.is_token("[ARGS]"):
             more = ' (", " call)*' if several else ""
             return f'calls: {opener} " "? "[" call{more} "]"\n{_json_call(arguments, "arguments")}'
-        divider = self._marker("[ARGS]")
+        divider = self._tags.in_grammar("[ARGS]")
         choices = [f"{lark.literal(name)} {divider} {rule}" for name, rule in arguments.items()]
         return f"calls: ({opener} call){'+' if several else ''}\ncall: {' | '.join(choices)}"
 

@@ -1,0 +1,157 @@
+"""A config resolves to the shape of the model that transformers builds from it."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tokenjet.core.errors import CheckpointError
+from tokenjet.core.shape import RopeShape
+from tokenjet.source import open_model
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gpt_oss"]
+ALTERNATING = ["sliding_attention", "full_attention"] * 2
+WINDOW = {"use_sliding_window": True, "sliding_window": 8}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 2.0,
+    "high_freq_factor": 5.0,
+    "original_max_position_embeddings": 256,
+}
+
+
+def assert_matches_transformers(shape, folder):
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    layers = model.model.layers
+    attention = layers[0].self_attn
+    assert (shape.vocab_size, shape.hidden_size) == model.lm_head.weight.shape
+    assert shape.tied_embeddings == (model.lm_head.weight is model.model.embed_tokens.weight)
+    assert shape.inner_size == config.intermediate_size
+    assert shape.norm_eps == model.model.norm.variance_epsilon
+    assert shape.head_size == attention.head_dim
+    assert shape.num_heads * shape.head_size == attention.q_proj.out_features
+    assert shape.num_kv_heads * shape.head_size == attention.k_proj.out_features
+    assert shape.qkv_bias == (attention.q_proj.bias is not None)
+    assert shape.out_bias == (attention.o_proj.bias is not None)
+    assert shape.mlp_bias == ("mlp.up_proj.bias" in layers[0].state_dict())
+
+    shared = None if shape.family == "llama" else config.sliding_window
+    windows = [getattr(layer.self_attn, "sliding_window", shared) or 0 for layer in layers]
+    assert list(shape.windows) == windows
+    rope = config.rope_parameters
+    assert (shape.rope.kind, shape.rope.theta) == (rope["rope_type"], rope["rope_theta"])
+    assert shape.rope.attention_factor == pytest.approx(model.model.rotary_emb.attention_scaling)
+    assert shape.rope.truncate == rope.get("truncate", True)
+    assert shape.rope.original_max_len == rope.get("original_max_position_embeddings", 0)
+
+    sparse = {index for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
+    assert (shape.experts.layers if shape.experts else set()) == sparse
+    if sparse:
+        experts = layers[min(sparse)].mlp.experts
+        count, rows, columns = experts.down_proj.shape
+        assert shape.experts.count == count
+        assert {shape.experts.inner_size, shape.hidden_size} == {rows, columns}
+        assert shape.experts.per_token == config.num_experts_per_tok
+        assert shape.experts.normalize == getattr(config, "norm_topk_prob", True)
+        assert shape.experts.swiglu_limit == getattr(experts, "limit", 0.0)
+    return config
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_default_is_that_of_transformers(tmp_path, family):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    source = open_model(tmp_path)
+    config = assert_matches_transformers(source.shape, tmp_path)
+    assert source.shape.max_len == config.max_position_embeddings
+    assert source.eos_token_ids == tuple(filter(None, [config.eos_token_id]))
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("llama", {"head_dim": None, "num_key_value_heads": None, "sliding_window": 8}),
+        ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3, "torch_dtype": "float16"}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}),
+        ("llama", {"rope_theta": 7.0, "rope_parameters": {"rope_theta": 9.0}}),
+        ("mistral", {"sliding_window": None, "head_dim": 32, "attention_bias": True}),
+        ("mistral", {"sliding_window": 8, "layer_types": ALTERNATING, "head_dim": 16}),
+        ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
+        ("qwen2", {**WINDOW, "max_window_layers": 3, "rope_scaling": YARN}),
+        ("qwen2", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2.0, "attention_factor": 0.9}}),
+        ("qwen3", {**WINDOW, "layer_types": ALTERNATING, "head_dim": 32, "attention_bias": True}),
+        ("qwen3_moe", {**WINDOW, "num_experts": 16, "norm_topk_prob": True}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1, 2, 3]}),
+        ("mixtral", {"num_local_experts": 4, "sliding_window": 8}),
+        ("gpt_oss", {"swiglu_limit": 5.0, "hidden_act": "gelu", "rope_theta": 1e3}),
+        ("gpt_oss", {"layer_types": ALTERNATING[::-1], "rope_scaling": YARN}),
+    ],
+)
+def test_both_spellings_match_transformers(open_config, tmp_path, family, fields):
+    published = open_config(model_type=family, **{"torch_dtype": "float32"} | fields).shape
+    assert_matches_transformers(published, tmp_path).save_pretrained(tmp_path)
+    assert "torch_dtype" not in (tmp_path / "config.json").read_text()
+    assert open_model(tmp_path).shape == published
+    assert published.dtype == fields.get("torch_dtype", "float32")
+
+
+@pytest.mark.parametrize(
+    ("scaling", "rope", "max_len"),
+    [
+        (LLAMA3, RopeShape("llama3", 1e4, 8.0, 256, 2.0, 5.0), 1000),
+        ({"type": "linear", "factor": 2}, RopeShape("linear", 1e4, 2.0), 2000),
+        (
+            YARN | {"beta_fast": 16, "beta_slow": 2, "attention_factor": 1.0},
+            RopeShape("yarn", 1e4, 4.0, 512, beta_fast=16.0, beta_slow=2.0),
+            2048,
+        ),
+    ],
+)
+def test_scaling_sets_the_longest_context(open_config, scaling, rope, max_len):
+    shape = open_config(rope_scaling=scaling, max_position_embeddings=1000).shape
+    assert (shape.rope, shape.max_len) == (rope, max_len)
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ({"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}, "Gemma2ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"model_type": "phi3"}, "phi3"),
+        ({"model_type": None}, "model_type is missing"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "by layer type"),
+        ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"rope_theta": float("nan")}, "rope_theta"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_size": "64"}, "hidden_size is '64'"),
+        ({"hidden_size": 66}, "hidden_size"),
+        ({"head_dim": 15}, "head_dim"),
+        ({"num_hidden_layers": True}, "num_hidden_layers"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"vocab_size": 0}, "vocab_size"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"torch_dtype": "int8"}, "int8"),
+        ({"eos_token_id": ["</s>"]}, "eos_token_id"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "4 entries"),
+        ({"model_type": "qwen3", "layer_types": ALTERNATING}, "use_sliding_window"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(open_config, fields, told):
+    with pytest.raises(CheckpointError, match=told):
+        open_config(**fields)

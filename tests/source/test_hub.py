@@ -1,0 +1,95 @@
+"""Hub ids: what is downloaded, when, and what happens without a network."""
+
+import json
+from fnmatch import fnmatch
+
+import huggingface_hub
+import pytest
+
+from tokenjet.core.errors import CheckpointError
+from tokenjet.source import open_model
+
+COMMIT = "c" * 40
+SHARDS = ["a.safetensors", "b.safetensors"]
+INDEX = "model.safetensors.index.json"
+
+
+class Hub:
+    """One repository, which downloads into a cache with the real layout."""
+
+    def __init__(self, cache):
+        self.root = cache / "models--org--model"
+        self.online = True
+        self.downloaded = []
+        unwanted = ["consolidated.safetensors", "original/model.safetensors", "m.bin", "model.py"]
+        self.files = dict.fromkeys([*SHARDS, *unwanted, "tokenizer.json"], "")
+        self.files["config.json"] = {"model_type": "llama"}
+        self.files[INDEX] = {"weight_map": dict(zip("xy", SHARDS, strict=True))}
+
+    def snapshot_download(self, repo_id, revision, allow_patterns):
+        if not self.online:
+            raise ConnectionError("no route")
+        folder = self.root / "snapshots" / COMMIT
+        folder.mkdir(parents=True, exist_ok=True)
+        (self.root / "refs").mkdir(exist_ok=True)
+        (self.root / "refs" / "main").write_text(COMMIT)
+        for name, value in self.files.items():
+            if any(fnmatch(name, pattern) for pattern in allow_patterns):
+                (folder / name).write_text(json.dumps(value))
+                self.downloaded.append((name, revision))
+        return str(folder)
+
+    def list_repo_files(self, repo_id, revision):
+        return list(self.files)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
+    return hub
+
+
+def test_weights_download_on_request_from_the_commit_of_the_config(hub):
+    source = open_model("org/model")
+    assert {name for name, _ in hub.downloaded} == {"config.json", "tokenizer.json", INDEX}
+    hub.downloaded.clear()
+    assert [path.name for path in source.weight_files()] == SHARDS
+    assert hub.downloaded == [(name, COMMIT) for name in SHARDS]
+
+
+def test_a_cached_model_asks_the_network_nothing(hub):
+    files = open_model("org/model").weight_files()
+    hub.downloaded.clear()
+    assert open_model("org/model").weight_files() == files
+    assert hub.downloaded == []
+
+
+def test_without_a_network_only_what_is_not_cached_fails(hub):
+    shape = open_model("org/model").shape
+    hub.online = False
+    source = open_model("org/model")
+    assert source.shape == shape
+    with pytest.raises(OSError, match=r"org/model.*no route"):
+        source.weight_files()
+    with pytest.raises(OSError, match=r"org/other.*no route"):
+        open_model("org/other")
+
+
+def test_absent_and_pickled_weights_are_named(hub):
+    del hub.files[SHARDS[1]]
+    with pytest.raises(FileNotFoundError, match=SHARDS[1]):
+        open_model("org/model").weight_files()
+    (hub.root / "snapshots" / COMMIT / INDEX).unlink()
+    hub.files = {"config.json": {"model_type": "llama"}, "pytorch_model.bin": ""}
+    with pytest.raises(CheckpointError, match="pickled"):
+        open_model("org/model").weight_files()
+
+
+@pytest.mark.hub
+def test_a_real_id_opens_as_its_folder_does(smollm):
+    by_id, by_folder = open_model("HuggingFaceTB/SmolLM2-135M-Instruct"), open_model(smollm)
+    assert (by_id.shape, by_id.eos_token_ids) == (by_folder.shape, (2,))
+    assert by_id.weight_files() == by_folder.weight_files()

@@ -1,0 +1,76 @@
+"""FP8 and MXFP4 are recognised in each layout, and the rest is refused by name."""
+
+import pytest
+
+from tokenjet.core.errors import CheckpointError
+
+FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True}
+
+
+def compressed(weights, activations=None, **fields):
+    group = {"targets": ["Linear"], "weights": FP8 | weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **fields}
+
+
+def modelopt(**fields):
+    return {"hf_quant_config.json": {"producer": {"name": "modelopt"}, "quantization": fields}}
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+        {"quant_method": "fp8", "weight_block_size": None},
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        compressed({}, FP8, kv_cache_scheme=FP8, sparsity_config={}, transform_config={}),
+        compressed({"strategy": "channel"}, FP8 | {"strategy": "token", "dynamic": True}),
+        compressed(
+            {"strategy": "block", "block_structure": [128, 128]},
+            FP8 | {"strategy": "group", "group_size": 128},
+        ),
+        compressed({"strategy": "channel"}),
+    ],
+)
+def test_fp8_layouts_are_recognised(open_config, declared):
+    assert open_config(quantization_config=declared).shape.quantization == "fp8"
+
+
+def test_modelopt_speaks_where_the_config_does_not(open_config):
+    assert open_config().shape.quantization is None
+    files = modelopt(quant_algo="FP8", kv_cache_quant_algo=None)
+    assert open_config(files).shape.quantization == "fp8"
+    with pytest.raises(CheckpointError, match="NVFP4"):
+        open_config(modelopt(quant_algo="NVFP4"))
+    with pytest.raises(CheckpointError, match="INT8"):
+        open_config(modelopt(quant_algo="FP8", kv_cache_quant_algo="INT8"))
+
+
+def test_gpt_oss_may_be_mxfp4(open_config):
+    source = open_config(model_type="gpt_oss", quantization_config={"quant_method": "mxfp4"})
+    assert source.shape.quantization == "mxfp4"
+
+
+@pytest.mark.parametrize(
+    ("declared", "told"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "gptq"}, "gptq"),
+        ({"load_in_8bit": True}, "bitsandbytes"),
+        ({"bits": 4}, "quant_method"),
+        ({"quant_method": "mxfp4"}, "mxfp4.*llama"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "64, 64"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (compressed({"type": "int"}), "int8"),
+        (compressed({}, FP8 | {"type": "int"}), "int8"),
+        (compressed({"num_bits": 4, "group_size": 16}), "NVFP4"),
+        (compressed({"strategy": "group", "group_size": 32}), "group"),
+        (compressed({"strategy": "block", "block_structure": [1, 128]}), "1, 128"),
+        (compressed({}, kv_cache_scheme=FP8 | {"strategy": "attn_head"}), "attn_head"),
+        (compressed({}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+    ],
+)
+def test_other_quantizations_are_refused_by_name(open_config, declared, told):
+    with pytest.raises(CheckpointError, match=told):
+        open_config(quantization_config=declared)

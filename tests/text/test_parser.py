@@ -1,0 +1,174 @@
+"""Reasoning and tool calls reach their own fields, the same whether streamed or not."""
+
+import random
+import re
+
+import pytest
+
+from tests.text.generated import HI, TOOLS, stream, summary
+from tokenjet.core.errors import SettingError
+from tokenjet.core.params import SamplingParams
+from tokenjet.text import ChatFormat
+
+ARGUMENTS = r'{"city": "北京 \"}</tool_call>\\", "days": [1, {"a": null}]}'
+CALL = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
+PARSED = ("get_weather", ARGUMENTS)
+BARE = ("get", "{}")
+
+
+def tagged(call):
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+@pytest.mark.parametrize("name", ["qwen", "spelled"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (" plain <b>\n", (" plain <b>\n", "", [])),
+        ("<think>\na < b\n</think>\n\nSo.", ("So.", "a < b", [])),
+        ("<think>\n\n</think>\n\nSo.", ("So.", "", [])),
+        ("<think>never ends </thi", ("", "never ends </thi", [])),
+        ("Use <think> tags.", ("Use <think> tags.", "", [])),
+        (tagged(CALL), ("", "", [PARSED])),
+        (f"<think>{tagged(CALL)}</think>No.", ("No.", tagged(CALL), [])),
+        (f"<think>a</think>\n{tagged(CALL)}\n{tagged(CALL)}\n", ("", "a", [PARSED, PARSED])),
+        (f"Wait.{tagged(CALL)} Done.", ("Wait. Done.", "", [PARSED])),
+        (tagged('{"name": "get"}'), ("", "", [BARE])),
+        (tagged('{"name": "get", "arguments": null}'), ("", "", [BARE])),
+        (tagged('{"name": "get", "arguments": "{}"}'), ("", "", [BARE])),
+        (tagged('{"name": "get", "arguments": {}}}'), ("", "", [BARE])),
+        (tagged('{"name": "get", "arguments": {}'), ("", "", [BARE])),
+        (tagged(f'{{"arguments": {ARGUMENTS}, "name": "get_weather"}}'), ("", "", [PARSED])),
+        (f"<tool_call>{CALL}", ("", "", [PARSED])),
+        (f"<tool_call>{CALL}</tool_", ("", "", [PARSED])),
+        ('<tool_call>{"name": "get", "arguments": {"a": "b', ("", "", [("get", '{"a": "b')])),
+        ("<tool_call>{oops}</tool_call>", ("{oops}", "", [])),
+        ("The <tool_call> tag.", ("The <tool_call> tag.", "", [])),
+    ],
+)
+def test_think_tags_and_hermes_calls(text_model, name, text, expected):
+    model = text_model(name)
+    assert model.parse(model.turn(tools=TOOLS), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (CALL.replace("arguments", "parameters"), ("", "", [PARSED])),
+        (f'<|python_tag|>{CALL}; {{"type": "function", "name": "get"}}', ("", "", [PARSED, BARE])),
+        (f"Sure.<|python_tag|>{CALL}", ("Sure.", "", [PARSED])),
+        ('{"name": "Ada", "parameters": 1}', ('{"name": "Ada", "parameters": 1}', "", [])),
+        (' {"a": [1]} and more', (' {"a": [1]} and more', "", [])),
+        ("<|python_tag|>print(1)", ("print(1)", "", [])),
+    ],
+)
+def test_llama_calls(text_model, text, expected):
+    model = text_model("llama")
+    assert model.parse(model.turn(tools=TOOLS), text) == expected
+
+
+@pytest.mark.parametrize("name", ["mistral", "tekken"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f'[TOOL_CALLS] [{CALL}, {{"name": "get", "id": "x"}}]', ("", "", [PARSED, BARE])),
+        (f'Yes.[TOOL_CALLS][{CALL[:-1]}, "id": "x"}}]', ("Yes.", "", [PARSED])),
+        (f"[TOOL_CALLS]get_weather[ARGS]{ARGUMENTS}[TOOL_CALLS]get{{}}", ("", "", [PARSED, BARE])),
+        ("[TOOL_CALLS]get[CALL_ID]abcdefghi[ARGS]{}", ("", "", [BARE])),
+        ("[1, 2]", ("[1, 2]", "", [])),
+    ],
+)
+def test_mistral_calls(text_model, name, text, expected):
+    model = text_model(name)
+    assert model.parse(model.turn(tools=TOOLS), text) == expected
+
+
+def test_mistral_ids_have_nine_characters_both_ways(text_model):
+    model = text_model("mistral")
+    call = {"id": "call_from_elsewhere", "function": {"name": "get", "arguments": "{}"}}
+    result = {"role": "tool", "content": "1", "tool_call_id": call["id"]}
+    turn = model.turn(messages=[{"role": "assistant", "tool_calls": [call]}, result], tools=TOOLS)
+    assert re.search(r"id=([a-z0-9]{9}) .*for=\1 ", turn.prompt)
+    (made,) = turn.parser().add(model.encode("[TOOL_CALLS]get{}"), "length").tool_calls
+    assert re.fullmatch("[a-z0-9]{9}", made.id)
+
+
+def test_a_call_is_the_same_cut_in_two_anywhere(text_model):
+    model = text_model("spelled")
+    turn, text = model.turn(tools=TOOLS), tagged(CALL)
+    for cut in range(len(text) + 1):
+        parser = turn.parser()
+        first = parser.add(model.encode(text[:cut]))
+        second = parser.add([*model.encode(text[cut:]), model.eos], "stop")
+        assert summary(first.join([first, second])) == ("", "", [PARSED])
+        assert parser.called_tools
+
+
+def test_text_and_arguments_come_as_they_are_written(text_model):
+    model = text_model("qwen")
+    parser = model.turn(tools=TOOLS).parser()
+    assert parser.add(model.encode("<think>One")).reasoning == "One"
+    assert parser.add(model.encode("</think>Two")).content == "Two"
+    (call,) = parser.add(model.encode('<tool_call>{"name": "get", "arguments": {"a')).tool_calls
+    assert (call.name, call.arguments) == ("get", '{"a')
+    (call,) = parser.add(model.encode("b")).tool_calls
+    assert (call.id, call.name, call.arguments) == (None, None, "b")
+
+
+def test_the_prompt_decides_whether_reasoning_has_begun(text_model):
+    model = text_model("qwen")
+    begun = model.turn(chat_template_kwargs={"open_thought": True})
+    assert model.parse(begun, "a</think>b") == ("b", "a", [])
+    assert model.parse(model.turn(reasoning_effort="none"), "<think>b") == ("<think>b", "", [])
+    quoted = model.turn(messages=[{"role": "user", "content": "<think>"}])
+    assert model.parse(quoted, "b") == ("b", "", [])
+    continued = model.turn(
+        messages=[*HI, {"role": "assistant", "content": "<think>So"}], continue_final_message=True
+    )
+    assert model.parse(continued, " a</think>b") == ("b", " a", [])
+
+
+def test_calls_follow_what_the_request_allows(text_model):
+    model, text = text_model("qwen"), tagged(CALL) * 2
+    none = model.turn(tools=TOOLS, tool_choice="none")
+    assert none.prompt == model.turn().prompt
+    assert model.parse(none, text) == (text, "", [])
+    assert model.parse(model.turn(tools=TOOLS, parallel_tool_calls=False), text)[2] == [PARSED]
+
+
+def test_stop_strings_and_end_tokens_are_left_out(text_model):
+    model = text_model("llama")
+    turn = model.turn(SamplingParams(stop=["ev", "a!"]), tools=TOOLS)
+    assert model.parse(turn, "six, seven, eight", "length") == ("six, s", "", [])
+    assert turn.parser().add(model.encode("six, seven"), "stop").content == "six, s"
+    assert model.parse(turn, f"a<|python_tag|>{CALL}") == ("a", "", [PARSED])
+    ids = model.encode("six,")
+    turn = model.turn(SamplingParams(stop="ev", stop_token_ids=ids[-1:]))
+    assert turn.parser().add(ids, "stop").content == "six"
+
+
+def test_parsers_can_be_named(text_model):
+    model = text_model("llama")
+    chat = ChatFormat(model.tokenizer, tool_call_parser="hermes", reasoning_parser="deepseek_r1")
+    turn = chat.prepare(HI, SamplingParams(), tools=TOOLS)
+    assert model.parse(turn, f"<think>a</think>{tagged(CALL)}") == ("", "a", [PARSED])
+    with pytest.raises(SettingError, match=r"pythonic.*hermes"):
+        ChatFormat(model.tokenizer, tool_call_parser="pythonic")
+    with pytest.raises(SettingError, match="Harmony"):
+        ChatFormat(model.tokenizer, reasoning_parser="openai_gptoss")
+
+
+@pytest.mark.parametrize("name", ["qwen", "spelled", "llama", "mistral", "tekken", "harmony"])
+def test_any_output_parses_the_same_streamed_and_leaks_no_special_token(text_model, name):
+    model, rng = text_model(name), random.Random(0)
+    special = [model.tokenizer.token_text(token) for token in sorted(model.tokenizer.special_ids)]
+    words = [*special, *'{}[]":,\\ \né', '{"name": "get"', ', "arguments": ', "final", "analysis"]
+    words += ["<think>", "</think>", "<tool_call>", "</tool_call>", " to=functions.get", "end"]
+    turn = model.turn(SamplingParams(stop="é:"), tools=TOOLS)
+    for _ in range(400):
+        tokens = model.encode("".join(rng.choices(words, k=rng.randint(1, 25))))
+        whole = summary(turn.parser().add(tokens, "length"))
+        assert summary(stream(turn, tokens, "length")) == whole
+        content, reasoning, calls = whole
+        "".join([content, reasoning, *(part for call in calls for part in call)]).encode()
+        assert not any(token in content or token in reasoning for token in special)
