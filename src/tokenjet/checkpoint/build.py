@@ -1,0 +1,81 @@
+"""Assemble a decoder from a checkpoint's tensors."""
+
+from torch import Tensor
+
+from tokenjet.checkpoint.experts import load_mixture
+from tokenjet.checkpoint.linear import load_linear, read_scale
+from tokenjet.checkpoint.loader import Loader
+from tokenjet.layers.attention import Attention
+from tokenjet.layers.linear import Linear, Norm
+from tokenjet.layers.mlp import MLP, Mixture
+from tokenjet.layers.rope import rope_table
+from tokenjet.models.decoder import Decoder, Layer
+from tokenjet.models.families import FAMILIES
+
+
+def _norm(loader: Loader, name: str) -> Norm:
+    return Norm(loader.tensor(f"{name}.weight", loader.shape.hidden_size), loader.shape.norm_eps)
+
+
+def _cache_scale(loader: Loader, name: str, part: str) -> float:
+    stored = loader.files.first(
+        f"{name}.{part}_scale", f"{name}.{part}_proj.{part}_scale", f"{name}.kv_scale"
+    )
+    return 1.0 if stored is None else float(read_scale(stored).max()) or 1.0
+
+
+def _attention(loader: Loader, index: int, cos_sin: Tensor) -> Attention:
+    shape, name = loader.shape, f"model.layers.{index}.self_attn"
+    traits, size, hidden = FAMILIES[shape.family], shape.head_size, shape.hidden_size
+    q, kv = shape.num_heads * size, shape.num_kv_heads * size
+    qkv = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+    return Attention(
+        index=index,
+        num_heads=shape.num_heads,
+        num_kv_heads=shape.num_kv_heads,
+        head_size=size,
+        window=shape.windows[index],
+        qkv=load_linear(loader, qkv, hidden, bias=shape.qkv_bias),
+        out=load_linear(loader, {f"{name}.o_proj": hidden}, q, bias=shape.out_bias),
+        cos_sin=cos_sin,
+        norm_eps=shape.norm_eps,
+        q_norm=loader.tensor(f"{name}.q_norm.weight", size) if traits.qk_norm else None,
+        k_norm=loader.tensor(f"{name}.k_norm.weight", size) if traits.qk_norm else None,
+        sinks=loader.tensor(f"{name}.sinks", shape.num_heads) if traits.sinks else None,
+        k_scale=_cache_scale(loader, name, "k"),
+        v_scale=_cache_scale(loader, name, "v"),
+    )
+
+
+def _mlp(loader: Loader, index: int) -> MLP | Mixture:
+    shape, layer = loader.shape, f"model.layers.{index}"
+    if shape.experts is not None and index in shape.experts.layers:
+        return load_mixture(loader, layer, shape.experts, FAMILIES[shape.family])
+    hidden, inner, bias = shape.hidden_size, shape.inner_size, shape.mlp_bias
+    gate_up = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
+    return MLP(
+        load_linear(loader, gate_up, hidden, bias=bias, gated=True),
+        load_linear(loader, {f"{layer}.mlp.down_proj": hidden}, inner, bias=bias),
+    )
+
+
+def build_decoder(loader: Loader, max_len: int) -> Decoder:
+    """The model, for positions below `max_len`. Its weights arrive as `loader` reads them."""
+    shape = loader.shape
+    cos_sin = rope_table(shape.rope, shape.head_size, max_len, loader.device)
+    embeddings = loader.tensor("model.embed_tokens.weight", shape.vocab_size, shape.hidden_size)
+    if shape.tied_embeddings:
+        lm_head = Linear(embeddings, None, loader.dtype)
+    else:
+        rows = {"lm_head": shape.vocab_size}
+        lm_head = load_linear(loader, rows, shape.hidden_size, keep_precision=True)
+    layers = tuple(
+        Layer(
+            _norm(loader, f"model.layers.{index}.input_layernorm"),
+            _attention(loader, index, cos_sin),
+            _norm(loader, f"model.layers.{index}.post_attention_layernorm"),
+            _mlp(loader, index),
+        )
+        for index in range(shape.num_layers)
+    )
+    return Decoder(shape, embeddings, layers, _norm(loader, "model.norm"), lm_head)

@@ -1,0 +1,140 @@
+"""Draw tokens by Gumbel-max: add noise to the logits and take the largest.
+
+The noise is a hash of (seed, position, token id), so a seed holds in any batch, on any device.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenjet.kernels.launch import (
+    cdiv,
+    jit,
+    launch,
+    let_next_start,
+    power_of_two,
+    tl,
+    wait_for_inputs,
+)
+from tokenjet.ops import custom_op
+
+
+def _scramble(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """MurmurHash3's 32-bit finalizer."""
+    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
+    return h ^ (h >> 16)
+
+
+def _noise(seed: Tensor, position: int, vocab: int) -> Tensor:
+    low, high = seed.cpu().numpy().view(np.uint32)[:, None]
+    key = _scramble(_scramble(low + np.uint32(0x9E3779B9)) + np.uint32(position))
+    second_key = _scramble(key ^ high)
+    bits = _scramble(_scramble(np.arange(vocab, dtype=np.uint32) + key) ^ second_key)
+    uniform = (torch.from_numpy((bits >> 1).astype(np.float32)) + 0.5) * 2.0**-31
+    return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2.0**-24)))
+
+
+@custom_op("tokenjet::draw_tokens", mutates_args=("last_tokens",))
+def draw_tokens(
+    logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, temperatures: Tensor,
+    seeds: Tensor, last_tokens: Tensor,
+) -> Tensor:
+    """One int32 token for each row of contiguous `logits [n, vocab]`, at or above its cutoff.
+
+    `temperatures`, `seeds` (two int32 each) and `last_tokens` are indexed by `rows`, and share a
+    stride. Temperature 0 takes the first of the largest. Tokens also go to `last_tokens`.
+    """
+    tokens = logits.argmax(1).int()
+    for i, temperature in enumerate(temperatures[rows].tolist()):
+        if temperature > 0:
+            noise = _noise(seeds[rows[i]], int(positions[i]), logits.shape[1]).to(logits.device)
+            x = logits[i].float()
+            tokens[i] = (x + temperature * noise).masked_fill(x < cutoffs[i], -math.inf).argmax()
+    last_tokens[rows] = tokens
+    return tokens
+
+
+@draw_tokens.register_fake
+def _(
+    logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, temperatures: Tensor,
+    seeds: Tensor, last_tokens: Tensor,
+) -> Tensor:
+    return torch.empty_like(rows)
+
+
+@jit()
+def _scramble_triton(h: tl.tensor) -> tl.tensor:
+    h = (h ^ (h >> 16)) * 0x85EBCA6B
+    h = (h ^ (h >> 13)) * 0xC2B2AE35
+    return h ^ (h >> 16)
+
+
+@jit("stride")
+def _draw_in_blocks(
+    logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    temperatures: tl.tensor, seeds: tl.tensor, scores: tl.tensor, winners: tl.tensor,
+    vocab: int, stride: int, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    i, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    let_next_start(PDL)
+    at = tl.load(rows + i) * stride
+    temperature = tl.load(temperatures + at)
+    wait_for_inputs(PDL)
+    x = tl.load(logits + i.to(tl.int64) * vocab + token, token < vocab, float("-inf"))
+    x = x.to(tl.float32)
+    if temperature > 0:
+        low, high = tl.load(seeds + at).to(tl.uint32), tl.load(seeds + at + 1).to(tl.uint32)
+        position = tl.load(positions + i).to(tl.uint32)
+        key = _scramble_triton(_scramble_triton(low + 0x9E3779B9) + position)
+        second_key = _scramble_triton(key ^ high)
+        bits = _scramble_triton(_scramble_triton(token.to(tl.uint32) + key) ^ second_key)
+        u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+        # -log(1 - u). The winners have the smallest u, where 1 - u would lose their digits.
+        wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -tl.log(1.0 - u))
+        x = tl.where(x < tl.load(cutoffs + i), float("-inf"), x - temperature * tl.log(wait))
+    best = tl.max(x)
+    at = i * tl.num_programs(1) + tl.program_id(1)
+    tl.store(scores + at, best)
+    tl.store(winners + at, tl.min(tl.where(x == best, token, vocab - 1)))
+
+
+@jit("stride")
+def _pick_block(
+    scores: tl.tensor, winners: tl.tensor, rows: tl.tensor, last_tokens: tl.tensor,
+    tokens: tl.tensor, blocks: int, vocab: int, stride: int, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    i, block = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.load(rows + i)
+    wait_for_inputs(PDL)
+    score = tl.load(scores + i * blocks + block, block < blocks, float("-inf"))
+    winner = tl.load(winners + i * blocks + block, block < blocks, vocab - 1)
+    token = tl.min(tl.where(score == tl.max(score), winner, vocab - 1))  # in range even for NaN
+    tl.store(tokens + i, token)
+    tl.store(last_tokens + row * stride, token)
+
+
+@draw_tokens.register_kernel("cuda")
+def draw_tokens_triton(
+    logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, temperatures: Tensor,
+    seeds: Tensor, last_tokens: Tensor,
+) -> Tensor:
+    (count, vocab), stride = logits.shape, last_tokens.stride(0)
+    block = min(power_of_two(vocab), 4096)
+    blocks = cdiv(vocab, block)
+    scores, winners = cutoffs.new_empty((count, blocks)), rows.new_empty((count, blocks))
+    tokens = torch.empty_like(rows)
+    launch(
+        _draw_in_blocks, (count, blocks), logits, cutoffs, rows, positions, temperatures, seeds,
+        scores, winners, vocab, stride, BLOCK=block,
+    )
+    launch(
+        _pick_block, (count,), scores, winners, rows, last_tokens, tokens, blocks, vocab, stride,
+        BLOCK=power_of_two(blocks), num_warps=1,
+    )
+    return tokens

@@ -1,0 +1,182 @@
+"""The GEMM behind `linear` and `scaled_mm`: its reference, and the tactics that the tuner times."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenjet.kernels.gemm_triton import OneRow, Tiled, is_blocked
+from tokenjet.kernels.launch import card, cdiv, power_of_two
+from tokenjet.kernels.quantize import FP8, GROUP, emit
+from tokenjet.kernels.swiglu import swiglu
+from tokenjet.ops import Tactic, Tunable
+
+BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+
+
+def dequantize(values: Tensor, scale: Tensor | None) -> Tensor:
+    """`values` in float32. Along each dimension, `scale` has one entry, all, or one per 128."""
+    values = values.float()
+    if scale is None:
+        return values
+    for dim in range(-scale.dim(), 0):
+        if scale.shape[dim] not in (1, values.shape[dim]):
+            scale = scale.repeat_interleave(GROUP, dim).narrow(dim, 0, values.shape[dim])
+    return values * scale
+
+
+def reference(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+) -> Tensor:
+    """`x [M, K]` times `w [N, K]` transposed, plus `bias`; then SwiGLU if `gated`; as `dtype`.
+
+    Both are contiguous. FP8 operands have scales, shaped as `scaled_mm` takes them. `out_scale`
+    asks for FP8, as in `quantize`. `strict` is for other people's data: FP8 sums are kept in
+    float32, and `w` is not read until the kernel ahead has ended, as that may have written it.
+    """
+    y = dequantize(x, x_scale) @ dequantize(w.t(), w_scale)
+    if bias is not None:
+        y = y + bias
+    return swiglu.reference(y, out_scale).to(FP8 if out_scale is not None else dtype) if gated else emit(y, out_scale, dtype)
+
+
+def _library(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool, by_row: bool = False,
+) -> Tensor:
+    if x_scale is None or w_scale is None:
+        y = F.linear(x, w, bias)
+    else:
+        rows, blocked = len(x), is_blocked(x_scale, w, w_scale)
+        if blocked:  # cuBLASLt wants a multiple of four rows, and both scales column-major
+            if extra := -rows % 4:
+                x = F.pad(x.view(torch.uint8), (0, 0, 0, extra)).view(FP8)
+                x_scale = F.pad(x_scale, (0, 0, 0, extra))
+            x_scale, w_scale = x_scale.t().contiguous().t(), w_scale.t().contiguous().t()
+        elif by_row:
+            x_scale = x_scale.expand(rows, 1).contiguous()
+            w_scale = w_scale.expand(1, len(w)).contiguous()
+        fused = bias is not None and not blocked and bias.dtype == dtype != torch.float32
+        y = torch._scaled_mm(
+            x, w.t(), x_scale, w_scale, bias if fused else None, out_dtype=dtype,
+            use_fast_accum=not strict and not blocked,
+        )[:rows]
+        if bias is not None and not fused:
+            y += bias
+    return swiglu(y, out_scale) if gated else y
+
+
+def _cublas_takes(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, *rest: Any
+) -> bool:
+    if x_scale is None or w_scale is None:
+        return True
+    N, K = w.shape
+    if is_blocked(x_scale, w, w_scale):
+        whole = N % GROUP == K % (4 * GROUP) == 0 and w_scale.shape == (K // GROUP, N // GROUP)
+        return whole and card(x).capability == 90
+    return N % 16 == K % 16 == x_scale.dim() == w_scale.dim() == 0
+
+
+def _rowwise_takes(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+) -> bool:
+    aligned = w.shape[0] % 16 == w.shape[1] % 16 == 0
+    scaled = x_scale is not None and not is_blocked(x_scale, w, w_scale)
+    return scaled and aligned and dtype == torch.bfloat16
+
+
+def _row_takes(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, *rest: Any
+) -> bool:
+    return len(x) == 1 and not is_blocked(x_scale, w, w_scale)
+
+
+def _tile_takes(
+    tile: Tiled, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
+    bias: Tensor | None, out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+) -> bool:
+    """Whether `tile` can run this GEMM, and is near enough to its size to be worth timing."""
+    (N, K), rows, gpu = w.shape, max(power_of_two(len(x)), 16), card(x)
+    if x.dtype == torch.float32 or tile.shared_bytes > gpu.shared_bytes:
+        return False
+    if tile.tma and not (gpu.has_hopper_features and K * w.element_size() % 16 == 0):
+        return False
+    if tile.splits > 1 and (gated or cdiv(N, tile.rows) * cdiv(rows, tile.tokens) > 256):
+        return False
+    if x_scale is not None:
+        if tile.rows < 64 * (1 + gated):  # Hopper has FP8 arithmetic only in wgmma
+            return False
+        if (strict or is_blocked(x_scale, w, w_scale)) and tile.tokens * tile.rows > 128 * 128:
+            return False  # a second accumulator would not fit the registers
+    most = {16: 16, 32: 32, 64: 512}.get(tile.tokens, rows)
+    return tile.rows >= 16 * (1 + gated) and tile.tokens <= rows <= most
+
+
+ANY_SHAPE = Tiled(32, 128, 128, 3)
+ROWS = [OneRow(*sizes) for sizes in (
+    (4, 4096, 8), (8, 4096, 8), (2, 4096, 4), (4, 2048, 4), (8, 2048, 4), (2, 8192, 8),
+    (16, 2048, 8),
+)]
+TILES = [
+    *(Tiled(tokens, *sizes) for tokens in (16, 32) for sizes in (
+        (64, 512, 4), (64, 256, 5), (128, 256, 4), (128, 256, 5), (32, 512, 5), (16, 1024, 4),
+        (64, 256, 5, 2), (64, 512, 4, 2), (64, 256, 4, 4),
+    )),
+    *(Tiled(64, *sizes, tma=True) for sizes in (
+        (64, 256, 6), (128, 256, 4), (128, 128, 4), (64, 256, 5, 2), (128, 256, 4, 4),
+    )),
+    *(Tiled(128, *sizes, tma=True) for sizes in (
+        (64, 256, 4), (64, 128, 4), (128, 128, 3), (128, 128, 6, 1, 8), (256, 128, 4, 1, 8),
+        (64, 256, 4, 2), (128, 128, 6, 2, 8), (128, 128, 6, 4, 8),
+    )),
+    Tiled(256, 128, 128, 4, warps=8, tma=True),
+]
+TACTICS = [
+    Tactic("any", ANY_SHAPE),
+    Tactic("cublas", _library, _cublas_takes),
+    Tactic("rowwise", partial(_library, by_row=True), _rowwise_takes),
+    *(Tactic(str(row), row, _row_takes) for row in ROWS),
+    *(Tactic(str(tile), tile, partial(_tile_takes, tile)) for tile in TILES),
+]
+_BY_NAME = {tactic.name: tactic for tactic in TACTICS}
+
+
+def _default(*args: Any) -> str:
+    """What usually wins on an H100, for shapes that were never tuned."""
+    x, w, gated = args[0], args[1], args[6]
+    wanted: list[object] = [ROWS[0]]
+    if len(x) <= 32:
+        tokens = 16 if len(x) <= 16 else 32
+        if gated:
+            wanted.append(Tiled(tokens, 128, 256, 4))
+        elif len(w) <= 32 * card(x).multiprocessors:
+            wanted += [Tiled(tokens, 32, 512, 5), Tiled(tokens, 64, 256, 5, 2)]
+        wanted.append(Tiled(tokens, 64, 512, 4))
+    wanted += ["cublas", "rowwise", Tiled(128, 128, 128, 3, tma=True), "any"]
+    return next(str(name) for name in wanted if _BY_NAME[str(name)].supports(*args))
+
+
+def _describe(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+) -> str:
+    def form(scale: Tensor | None) -> str:
+        return "-" if scale is None else str(scale.shape[1] if scale.dim() else "static")
+
+    scales = "" if w_scale is None else f" {form(x_scale)} {list(w_scale.shape)} {form(out_scale)}"
+    extras = " bias" * (bias is not None) + " gated" * gated
+    return f"{w.shape[0]}x{w.shape[1]} {w.dtype}{scales}{extras} {dtype}".replace("torch.", "")
+
+
+def tunable(name: str, tolerance: float) -> Tunable:
+    return Tunable(
+        name, reference=reference, tactics=TACTICS, dynamic={0: 0, 2: 0, 5: 0}, buckets=BUCKETS,
+        default=_default, weights=(1,), mutates=(5,), tolerance=tolerance, key=_describe,
+    )

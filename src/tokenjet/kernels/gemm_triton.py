@@ -1,0 +1,285 @@
+"""Triton GEMMs with their epilogues: one for a single row, and a tiled one for any size.
+
+Both compute what `gemm.reference` does. A gated weight holds all gate rows, then all up rows,
+and a program takes the same rows of each half, so SwiGLU never leaves its registers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenjet.kernels.launch import (
+    TensorDescriptor,
+    cdiv,
+    jit,
+    launch,
+    let_next_start,
+    tl,
+    wait_for_inputs,
+)
+from tokenjet.kernels.quantize import FP8, GROUP, quantize_triton, scale_kind, to_fp8
+from tokenjet.kernels.swiglu import sigmoid
+
+# What a GEMM pulls into L2 while the kernels ahead of it finish.
+PREFETCH_BYTES = 12 << 20
+
+
+@jit()
+def prefetch(rows: tl.tensor, size: tl.tensor) -> None:
+    """Start to pull `size` bytes at each of the pointers `rows` into L2."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
+        [rows.to(tl.int64), size + tl.zeros(rows.shape, tl.int32)], tl.int32, False, 1,
+    )
+
+
+@jit()
+def _column_terms(
+    n: tl.tensor, w_scale: tl.tensor, stride: tl.tensor, bias: tl.tensor, BLOCKED: tl.constexpr
+) -> tl.tensor:
+    """The factor and the addend of weight rows `n`."""
+    factor, addend = tl.full(n.shape, 1.0, tl.float32), tl.zeros(n.shape, tl.float32)
+    if w_scale is not None and not BLOCKED:
+        factor = tl.load(w_scale + n * stride)
+    if bias is not None:
+        addend = tl.load(bias + n).to(tl.float32)
+    return factor, addend
+
+
+@jit("ws_n")
+def _one_row(
+    x: tl.tensor, w: tl.tensor, out: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor,
+    bias: tl.tensor, out_scale: tl.tensor, N: int, K: int, ws_n: int,
+    GATED: tl.constexpr, PRELOAD: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    # Gate and up rows alternate in the tile.
+    lane = tl.arange(0, BN)
+    if GATED:
+        n = tl.minimum(tl.program_id(0) * (BN // 2) + lane // 2, N - 1) + lane % 2 * N
+    else:
+        n = tl.minimum(tl.program_id(0) * BN + lane, N - 1)
+    k = tl.arange(0, BK)[None, :]
+    rows = w + n[:, None].to(tl.int64) * K + k
+    if not PRELOAD:
+        wait_for_inputs(PDL)
+    tile = tl.load(rows, k < K, 0.0, eviction_policy="evict_first")
+    factor, addend = _column_terms(n, w_scale, ws_n, bias, False)
+    wait_for_inputs(PDL)
+    let_next_start(PDL)
+    acc = tile.to(tl.float32) * tl.load(x + k, k < K, 0.0).to(tl.float32)
+    for start in range(BK, K, BK):
+        tile = tl.load(rows + start, k < K - start, 0.0, eviction_policy="evict_first")
+        acc += tile.to(tl.float32) * tl.load(x + start + k, k < K - start, 0.0).to(tl.float32)
+    if x_scale is not None:
+        factor *= tl.load(x_scale)
+    y = tl.sum(acc, 1) * factor + addend
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (BN // 2, 2)))
+        y = gate * sigmoid(gate) * up
+    if out_scale is not None:
+        y = to_fp8(y, tl.load(out_scale))
+    column = tl.program_id(0) * y.shape[0] + tl.arange(0, y.shape[0])
+    tl.store(out + column, y.to(out.dtype.element_ty), column < N)
+
+
+@jit()
+def _accumulate(
+    acc: tl.tensor, w: tl.tensor, x: tl.tensor, w_scale: tl.tensor, x_scale: tl.tensor,
+    BLOCKED: tl.constexpr, STRICT: tl.constexpr,
+) -> tl.tensor:
+    # FP8 tensor cores keep about 14 bits of a running sum, so STRICT adds each tile's in float32.
+    if BLOCKED:
+        acc += tl.dot(w, x.T) * tl.load(w_scale)[:, None] * tl.load(x_scale)[None, :]
+    elif STRICT and w.dtype.is_fp8():
+        acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=128)
+    else:
+        acc = tl.dot(w, x.T, acc, input_precision="ieee")
+    return acc
+
+
+@jit("M", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "prefetch_bytes")
+def _tiled(
+    out: tl.tensor, x: tl.tensor, w: tl.tensor, x_tiles: tl.tensor, w_tiles: tl.tensor,
+    x_scale: tl.tensor, w_scale: tl.tensor, bias: tl.tensor, out_scale: tl.tensor,
+    M: int, N: int, K: int, span: int, xs_m: int, xs_k: int, ws_n: int, ws_k: int, ws_span: int,
+    prefetch_bytes: int, GATED: tl.constexpr, BLOCKED: tl.constexpr, STRICT: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    # The weight is the left operand: Hopper's wgmma needs 64 rows there, but only 8 on the right.
+    # Programs sweep the weight for 2,048 tokens at a time, which stay in L2.
+    BAND: tl.constexpr = 2048 // BM
+    band, within = tl.program_id(0) // (BAND * tl.cdiv(N, BN)), tl.program_id(0) % (BAND * tl.cdiv(N, BN))
+    height = tl.minimum(tl.cdiv(M, BM) - band * BAND, BAND)
+    m0, n0 = (band * BAND + within % height) * BM, within // height * BN
+    m, n = tl.minimum(m0 + tl.arange(0, BM), M - 1), tl.minimum(n0 + tl.arange(0, BN), N - 1)
+    first = tl.program_id(1) * span
+    k = tl.arange(0, BK)[None, :]
+    gate_rows, up_rows = w + n.to(tl.int64) * K, w + (n + N).to(tl.int64) * K
+    if PDL:
+        if (prefetch_bytes > 0) & (m0 == 0):
+            prefetch(gate_rows + first, prefetch_bytes)
+            if GATED:
+                prefetch(up_rows + first, prefetch_bytes)
+    wait_for_inputs(PDL)
+    let_next_start(PDL)
+
+    acc, up = tl.zeros((BN, BM), tl.float32), tl.zeros((BN, BM), tl.float32)
+    for start in range(first, tl.minimum(first + span, K), BK):
+        if x_tiles is not None:
+            xs, ws = x_tiles.load([m0, start]), w_tiles.load([n0, start])
+            if GATED:
+                us = w_tiles.load([N + n0, start])
+        else:
+            at, inside = start + k, k < K - start
+            xs = tl.load(x + m[:, None].to(tl.int64) * K + at, inside, 0.0)
+            ws = tl.load(gate_rows[:, None] + at, inside, 0.0, eviction_policy="evict_first")
+            if GATED:
+                us = tl.load(up_rows[:, None] + at, inside, 0.0, eviction_policy="evict_first")
+        x_at, gate_at, up_at = x, x, x
+        if BLOCKED:
+            x_at = x_scale + m * xs_m + start // 128 * xs_k
+            gate_at = w_scale + n // ws_span * ws_n + start // 128 * ws_k
+            up_at = w_scale + (n + N) // ws_span * ws_n + start // 128 * ws_k
+        acc = _accumulate(acc, ws, xs, gate_at, x_at, BLOCKED, STRICT)
+        if GATED:
+            up = _accumulate(up, us, xs, up_at, x_at, BLOCKED, STRICT)
+
+    per_token = 1.0
+    if x_scale is not None and not BLOCKED:
+        per_token = tl.load(x_scale + m * xs_m)[None, :]
+    factor, addend = _column_terms(n, w_scale, ws_n, bias, BLOCKED)
+    acc = acc * factor[:, None] * per_token + addend[:, None]
+    if GATED:
+        factor, addend = _column_terms(n + N, w_scale, ws_n, bias, BLOCKED)
+        acc *= sigmoid(acc) * (up * factor[:, None] * per_token + addend[:, None])
+    if out_scale is not None:
+        acc = to_fp8(acc, tl.load(out_scale))
+    row, column = m0 + tl.arange(0, BM)[None, :], n0 + tl.arange(0, BN)[:, None]
+    at = out + (tl.program_id(1) * M + row).to(tl.int64) * N + column
+    tl.store(at, acc.to(out.dtype.element_ty), (row < M) & (column < N))
+
+
+@jit()
+def _add_splits(
+    parts: tl.tensor, out: tl.tensor, bias: tl.tensor, N: int,
+    SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    let_next_start(PDL)
+    wait_for_inputs(PDL)
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):  # a fixed order, so the same bits every time
+        acc += tl.load(parts + (split * tl.num_programs(0) + row) * N + column, column < N, 0.0)
+    if bias is not None:
+        acc += tl.load(bias + column, column < N, 0.0).to(tl.float32)
+    tl.store(out + row * N + column, acc.to(out.dtype.element_ty), column < N)
+
+
+def _output(
+    x: Tensor, w: Tensor, out_scale: Tensor | None, gated: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """The tensor that a kernel writes, and the scale it applies: it cannot measure one."""
+    static = out_scale if scale_kind(out_scale) == "static" else None
+    shape = x.shape[0], w.shape[0] // (1 + gated)
+    return x.new_empty(shape, dtype=dtype if static is None else FP8), static
+
+
+def _finish(out: Tensor, out_scale: Tensor | None) -> Tensor:
+    return out if out_scale is None or out.dtype == FP8 else quantize_triton(out, out_scale)
+
+
+def is_blocked(x_scale: Tensor | None, w: Tensor, w_scale: Tensor | None) -> bool:
+    """Whether the scales go by 128 inputs, or by 128 weight rows."""
+    if x_scale is None or w_scale is None:
+        return False
+    by_rows = w_scale.dim() == 2 and w_scale.shape[1] not in (1, w.shape[0])
+    return by_rows or scale_kind(x_scale) == "group" or (w_scale.dim() == 2 and len(w_scale) > 1)
+
+
+def _broadcast_strides(scale: Tensor | None) -> tuple[int, int]:
+    if scale is None or scale.dim() < 2:
+        return 0, 0
+    return scale.stride(0) * (scale.shape[0] > 1), scale.stride(1) * (scale.shape[1] > 1)
+
+
+@dataclass(frozen=True, slots=True)
+class OneRow:
+    """Multiplies one row on the plain cores, which keeps far more loads in flight than a tile."""
+
+    rows: int
+    k_bytes: int
+    warps: int
+
+    def __str__(self) -> str:
+        return f"row-n{self.rows}-k{self.k_bytes}-w{self.warps}"
+
+    def __call__(
+        self, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
+        bias: Tensor | None, out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+        strict: bool,
+    ) -> Tensor:
+        out, static = _output(x, w, out_scale, gated, dtype)
+        launch(
+            _one_row, (cdiv(w.shape[0], self.rows),), x, w, out, x_scale, w_scale, bias, static,
+            out.shape[1], w.shape[1], _broadcast_strides(w_scale)[1], GATED=gated,
+            PRELOAD=not strict, BN=self.rows, BK=self.k_bytes // w.element_size(),
+            num_warps=self.warps,
+        )
+        return _finish(out, out_scale)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiled:
+    """Multiplies tiles of `tokens` × `rows` on the tensor cores, over `splits` parts of K."""
+
+    tokens: int
+    rows: int  # of the weight; a gated GEMM takes half from each half
+    k_bytes: int
+    stages: int
+    splits: int = 1
+    warps: int = 4
+    tma: bool = False
+
+    def __str__(self) -> str:
+        tile = f"m{self.tokens}-n{self.rows}-k{self.k_bytes}-s{self.stages}-w{self.warps}"
+        return f"{'tma' if self.tma else 'tile'}-{tile}" + f"-split{self.splits}" * (self.splits > 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        return (self.tokens + self.rows) * self.k_bytes * self.stages
+
+    def __call__(
+        self, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
+        bias: Tensor | None, out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+        strict: bool,
+    ) -> Tensor:
+        out, static = _output(x, w, out_scale, gated, dtype)
+        (M, N), K, size = out.shape, w.shape[1], w.element_size()
+        blocked = is_blocked(x_scale, w, w_scale)
+        bn, bk = self.rows // (1 + gated), GROUP if blocked else self.k_bytes // size
+        span = cdiv(K, self.splits * bk) * bk
+        ws_k, ws_n = _broadcast_strides(w_scale)
+        ws_span = GROUP if w_scale is not None and blocked and w_scale.shape[1] != len(w) else 1
+        tiles = [None, None]
+        if self.tma:
+            tiles = [TensorDescriptor.from_tensor(t, [n, bk]) for t, n in ((x, self.tokens), (w, bn))]
+        ahead = 0
+        if M <= 512 and K * size % 16 == 0 and w.data_ptr() % 16 == 0:
+            last_span = max(K - (self.splits - 1) * span, 0)
+            ahead = min(PREFETCH_BYTES // (len(w) * self.splits), last_span * size) // 128 * 128
+        split = self.splits > 1
+        parts = out.new_empty((self.splits, M, N), dtype=torch.float32) if split else out
+        launch(
+            _tiled, (cdiv(M, self.tokens) * cdiv(N, bn), self.splits), parts, x, w, *tiles,
+            x_scale, w_scale, None if split else bias, static, M, N, K, span,
+            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, GATED=gated, BLOCKED=blocked,
+            STRICT=strict, BM=self.tokens, BN=bn, BK=bk, num_warps=self.warps,
+            num_stages=self.stages,
+        )
+        if split:
+            launch(_add_splits, (M, cdiv(N, 1024)), parts, out, bias, N, self.splits, BLOCK=1024)
+        return _finish(out, out_scale)

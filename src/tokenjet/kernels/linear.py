@@ -1,0 +1,59 @@
+"""A model's linear layers, in 16 or 32 bits or in FP8, with SwiGLU fused in where asked."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenjet.kernels import gemm
+from tokenjet.kernels.quantize import FP8
+from tokenjet.kernels.swiglu import swiglu
+from tokenjet.ops import custom_op
+
+LINEAR = gemm.tunable("tokenjet::linear", tolerance=1e-2)
+# Two right answers that round to neighbouring FP8 values differ by up to 12% in that element.
+FP8_LINEAR = gemm.tunable("tokenjet::fp8_linear", tolerance=3e-2)
+
+
+@custom_op("tokenjet::linear")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    """`x [M, K]` times `weight [N, K]` transposed; if `gated`, SwiGLU of that, `[M, N / 2]`."""
+    y = F.linear(x, weight, bias)
+    return swiglu.reference(y, None) if gated else y
+
+
+@linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0] // (1 + gated)))
+
+
+@linear.register_kernel("cuda")
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    return LINEAR(x, weight, None, None, bias, None, gated, x.dtype, False)
+
+
+@custom_op("tokenjet::fp8_linear", mutates_args=("out_scale",))
+def fp8_linear(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+) -> Tensor:
+    """`linear` on FP8 operands. Only a gated one takes `out_scale`, and then emits FP8."""
+    return gemm.reference(x, weight, x_scale, weight_scale, bias, out_scale, gated, dtype, False)
+
+
+@fp8_linear.register_fake
+def _(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+) -> Tensor:
+    shape = x.shape[0], weight.shape[0] // (1 + gated)
+    return x.new_empty(shape, dtype=dtype if out_scale is None else FP8)
+
+
+@fp8_linear.register_kernel("cuda")
+def _(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+) -> Tensor:
+    return FP8_LINEAR(x, weight, x_scale, weight_scale, bias, out_scale, gated, dtype, False)

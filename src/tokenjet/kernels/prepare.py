@@ -1,0 +1,121 @@
+"""Turn a step's upload into the model's inputs, on the device.
+
+These two kernels start a step. They never let the next one start early, so every later kernel
+may read what they wrote, and the upload, before it waits for its other inputs.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tokenjet.kernels.launch import cdiv, jit, launch, power_of_two, tl
+from tokenjet.ops import custom_op
+
+
+@custom_op("tokenjet::write_cells", mutates_args=("state",))
+def write_cells(state: Tensor, pairs: Tensor, bounds: Tensor) -> None:
+    """For each (flat index, value) in `pairs[bounds[0] : bounds[1]]`, set that cell of `state`."""
+    cells, values = pairs[int(bounds[0]) : int(bounds[1])].unbind(1)
+    state.view(-1)[cells] = values
+
+
+@jit()
+def _write_cells(
+    state: tl.tensor, pairs: tl.tensor, bounds: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    end = tl.load(bounds + 1)
+    for start in range(tl.load(bounds) + tl.program_id(0) * BLOCK, end, tl.num_programs(0) * BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        cell, value = tl.load(pairs + 2 * i, i < end), tl.load(pairs + 2 * i + 1, i < end)
+        tl.store(state + cell, value, i < end)
+
+
+@write_cells.register_kernel("cuda")
+def write_cells_triton(state: Tensor, pairs: Tensor, bounds: Tensor) -> None:
+    launch(_write_cells, (8,), state, pairs, bounds, BLOCK=256)
+
+
+def _empty_inputs(
+    token_ids: Tensor, tables: Tensor, embeddings: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    count = token_ids.shape[0]
+    # Each group's slots start on a 16-byte boundary, or kernels would be compiled twice.
+    slots = token_ids.new_empty((tables.shape[1], cdiv(count, 4) * 4))
+    return embeddings.new_empty((count, embeddings.shape[1])), torch.empty_like(token_ids), slots
+
+
+@custom_op("tokenjet::prepare_inputs")
+def prepare_inputs(
+    token_ids: Tensor, rows: Tensor, lengths: Tensor, offsets: Tensor, last_tokens: Tensor,
+    tables: Tensor, embeddings: Tensor, block_size: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's embedding, its position, and its cache slot in each KV group.
+
+    Sequence i owns tokens `offsets[i]` to `offsets[i + 1]`, which end at `lengths[i]`. An id of -1
+    stands for `last_tokens[rows[i]]`. `tables` is `[rows, groups, blocks]`. Tokens past the last
+    offset are padding: a zero embedding, position 0 and slot -1.
+    """
+    hidden, positions, slots = _empty_inputs(token_ids, tables, embeddings)
+    live = int(offsets[len(rows)])
+    token = torch.arange(live, dtype=torch.int32, device=rows.device)
+    sequence = torch.searchsorted(offsets[1 : len(rows) + 1], token, right=True)
+    row, position = rows[sequence], lengths[sequence] - offsets[sequence + 1] + token
+    ids = torch.where(token_ids[:live] < 0, last_tokens[row], token_ids[:live])
+    hidden[:live], hidden[live:] = embeddings[ids], 0
+    positions[:live], positions[live:] = position, 0
+    slots[:, :live] = tables[row, :, position // block_size].t() * block_size + position % block_size
+    slots[:, live:] = -1
+    return hidden, positions, slots
+
+
+@prepare_inputs.register_fake
+def _(
+    token_ids: Tensor, rows: Tensor, lengths: Tensor, offsets: Tensor, last_tokens: Tensor,
+    tables: Tensor, embeddings: Tensor, block_size: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _empty_inputs(token_ids, tables, embeddings)
+
+
+@jit("count", "tokens", "last_stride", "row_stride", "group_stride")
+def _prepare(
+    token_ids: tl.tensor, rows: tl.tensor, lengths: tl.tensor, offsets: tl.tensor,
+    last_tokens: tl.tensor, tables: tl.tensor, embeddings: tl.tensor, hidden: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, count: int, tokens: int, last_stride: int,
+    row_stride: int, group_stride: int, width: int,
+    GROUPS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    token_id = tl.load(token_ids + token, token < tokens, 0)
+    sequence = 0
+    for start in range(0, count, 512):
+        i = start + tl.arange(0, 512)
+        sequence += tl.sum((tl.load(offsets + 1 + i, i < count, 1 << 30) <= token).to(tl.int32))
+    live = sequence < count
+    row = tl.load(rows + sequence, live, 0)
+    position = tl.load(lengths + sequence, live, 0) - tl.load(offsets + sequence + 1, live, 0)
+    position = tl.where(live, position + token, 0)
+    token_id = tl.where(token_id < 0, tl.load(last_tokens + row * last_stride), token_id)
+    for group in tl.static_range(GROUPS):
+        block = tl.load(tables + row * row_stride + group * group_stride + position // PAGE)
+        slot = tl.where(live, block * PAGE + position % PAGE, -1)
+        tl.store(slots + group * tl.num_programs(0) + token, slot)
+    tl.store(positions + token, position, token < tokens)
+    column = tl.arange(0, BLOCK)
+    values = tl.load(embeddings + token_id.to(tl.int64) * width + column, live & (column < width), 0.0)
+    tl.store(hidden + token.to(tl.int64) * width + column, values, (token < tokens) & (column < width))
+
+
+@prepare_inputs.register_kernel("cuda")
+def prepare_inputs_triton(
+    token_ids: Tensor, rows: Tensor, lengths: Tensor, offsets: Tensor, last_tokens: Tensor,
+    tables: Tensor, embeddings: Tensor, block_size: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    hidden, positions, slots = _empty_inputs(token_ids, tables, embeddings)
+    launch(
+        _prepare, (slots.shape[1],), token_ids, rows, lengths, offsets, last_tokens, tables,
+        embeddings, hidden, positions, slots, len(rows), len(token_ids), last_tokens.stride(0),
+        tables.stride(0), tables.stride(1), hidden.shape[1], GROUPS=tables.shape[1],
+        PAGE=block_size, BLOCK=power_of_two(hidden.shape[1]),
+    )
+    return hidden, positions, slots

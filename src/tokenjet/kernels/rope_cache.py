@@ -1,0 +1,118 @@
+"""Normalize and rotate queries and keys, and write keys and values to the paged cache.
+
+A layer's cache is `[blocks, kv_heads, 2, block_size, head_size]`: keys, then values.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tokenjet.kernels.launch import (
+    cdiv,
+    jit,
+    launch,
+    let_next_start,
+    power_of_two,
+    tl,
+    wait_for_inputs,
+)
+from tokenjet.kernels.quantize import FP8, FP8_MAX, to_fp8
+from tokenjet.kernels.rms_norm import normalize
+from tokenjet.ops import custom_op
+
+
+def rotate(heads: Tensor, cos_sin: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+    """`heads [tokens, n, size]`, normalized if asked, rotated by `cos_sin [tokens, size]`."""
+    a, b = (heads.float() if norm is None else normalize(heads, norm, eps)).chunk(2, dim=-1)
+    cos, sin = cos_sin.unsqueeze(-2).chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+
+
+@custom_op("tokenjet::rope_cache", mutates_args=("qkv", "cache"))
+def rope_cache(
+    qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, k_scale: float, v_scale: float,
+) -> None:
+    """Update contiguous `qkv [tokens, (heads + 2 · kv_heads) · head_size]` in place, and cache it.
+
+    A token's slot is block · block_size + offset, or -1 for padding, which writes nothing.
+    Keys and values are left in `qkv` exactly as cached (for FP8: scaled and rounded), so
+    attention may read either copy, and the result does not depend on how a prompt was chunked.
+    """
+    _, kv_heads, _, block_size, size = cache.shape
+    live = (slots >= 0).nonzero().squeeze(1)
+    heads = qkv.unflatten(1, (-1, size))
+    q, k, v = heads[live].split((heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads), dim=1)
+    angles = cos_sin[positions[live]]
+    q, k, v = rotate(q, angles, q_norm, eps), rotate(k, angles, k_norm, eps), v.float()
+    kv = torch.stack((k, v), dim=2)
+    if cache.dtype == FP8:
+        kv = (kv / kv.new_tensor([[k_scale], [v_scale]])).clamp(-FP8_MAX, FP8_MAX)
+    kv = kv.to(cache.dtype)
+    slots = slots[live]
+    cache[slots // block_size, :, :, slots % block_size] = kv
+    heads[live] = torch.cat((q, *kv.float().unbind(2)), dim=1).to(qkv.dtype)
+
+
+@jit()
+def _rope_cache(
+    qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin: tl.tensor,
+    q_norm: tl.tensor, k_norm: tl.tensor, eps: float, k_scale: float, v_scale: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = SIZE // 2
+    token = tl.program_id(0).to(tl.int64)
+    head, d = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, BD)[None, :]
+    is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
+    let_next_start(PDL)
+    slot = tl.load(slots + token)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * SIZE + d
+    cos, sin = tl.load(angles, d < HALF, 0.0), tl.load(angles + HALF, d < HALF, 0.0)
+    if q_norm is not None:
+        gain_a = tl.where(is_q, tl.load(q_norm + d, d < HALF), tl.load(k_norm + d, d < HALF))
+        gain_b = tl.where(
+            is_q, tl.load(q_norm + HALF + d, d < HALF), tl.load(k_norm + HALF + d, d < HALF)
+        )
+    wait_for_inputs(PDL)
+
+    inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF) & (slot >= 0)
+    at = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE + d
+    a, b = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+    x, y = a, b
+    if q_norm is not None:
+        factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
+        x, y = a * factor * gain_a.to(tl.float32), b * factor * gain_b.to(tl.float32)
+    a, b = tl.where(is_v, a, x * cos - y * sin), tl.where(is_v, b, y * cos + x * sin)
+
+    if cache.dtype.element_ty.is_fp8():
+        scale = tl.where(is_v, v_scale, k_scale)
+        kept_a, kept_b = to_fp8(a, scale), to_fp8(b, scale)
+        a, b = tl.where(is_q, a, kept_a.to(tl.float32)), tl.where(is_q, b, kept_b.to(tl.float32))
+        changed = inside
+    else:
+        kept_a, kept_b = a.to(cache.dtype.element_ty), b.to(cache.dtype.element_ty)
+        changed = inside & ~is_v
+    tl.store(at, a.to(qkv.dtype.element_ty), changed)
+    tl.store(at + HALF, b.to(qkv.dtype.element_ty), changed)
+    plane = tl.where(is_v, (head - HEADS - KV_HEADS) * 2 + 1, (head - HEADS) * 2)
+    page = (slot // PAGE).to(tl.int64) * (KV_HEADS * 2) + plane
+    to = cache + (page * PAGE + slot % PAGE) * SIZE + d
+    tl.store(to, kept_a, inside & ~is_q)
+    tl.store(to + HALF, kept_b, inside & ~is_q)
+
+
+@rope_cache.register_kernel("cuda")
+def rope_cache_triton(
+    qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, k_scale: float, v_scale: float,
+) -> None:
+    _, kv_heads, _, block_size, size = cache.shape
+    all_heads, half = qkv.shape[1] // size, power_of_two(size // 2)
+    per_program = max(1024 // half, 1)
+    launch(
+        _rope_cache, (qkv.shape[0], cdiv(all_heads, per_program)), qkv, cache, positions, slots,
+        cos_sin, q_norm, k_norm, eps, k_scale, v_scale, HEADS=all_heads - 2 * kv_heads,
+        KV_HEADS=kv_heads, SIZE=size, PAGE=block_size, BH=per_program, BD=half,
+    )

@@ -1,0 +1,82 @@
+"""Choose each token's experts from the router's logits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tokenjet.kernels.launch import (
+    cdiv,
+    jit,
+    launch,
+    let_next_start,
+    power_of_two,
+    tl,
+    wait_for_inputs,
+)
+from tokenjet.ops import custom_op
+
+
+@custom_op("tokenjet::route")
+def route(logits: Tensor, slots: Tensor | None, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    """The int32 ids and float32 weights, `[tokens, count]`, of the best experts, best first.
+
+    Weights are a softmax over the chosen experts if `normalize`, and otherwise over all of them.
+    A token whose slot is negative is padding: its ids are -1, so it costs no expert any work.
+    """
+    best, ids = (t[:, :count] for t in logits.float().sort(dim=1, descending=True, stable=True))
+    weights = best.softmax(1) if normalize else logits.float().softmax(1).gather(1, ids)
+    if slots is not None:
+        padding = slots[: len(logits), None] < 0
+        ids, weights = ids.masked_fill(padding, -1), weights.masked_fill(padding, 0)
+    return ids.int().contiguous(), weights.contiguous()
+
+
+def _empty(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    ids = logits.new_empty((logits.shape[0], count), dtype=torch.int32)
+    return ids, torch.empty_like(ids, dtype=torch.float32)
+
+
+@route.register_fake
+def _(logits: Tensor, slots: Tensor | None, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    return _empty(logits, count)
+
+
+@jit("tokens")
+def _route(
+    logits: tl.tensor, slots: tl.tensor, ids: tl.tensor, weights: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALIZE: tl.constexpr,
+    BT: tl.constexpr, BE: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BE)[None, :]
+    let_next_start(PDL)
+    wait_for_inputs(PDL)
+    live = token < tokens
+    x = tl.load(logits + token * EXPERTS + expert, live & (expert < EXPERTS), 0.0).to(tl.float32)
+    if slots is not None:
+        live &= tl.load(slots + token, live, -1) >= 0
+    # NaN must still choose distinct experts, or a group would outgrow its room.
+    x = tl.where(expert < EXPERTS, tl.where(x > -3e38, x, -3e38), float("-inf"))
+    odds = tl.exp(x - tl.max(x, 1, keep_dims=True))
+    place = tl.full((BT, BE), -1, tl.int32)
+    for turn in tl.static_range(COUNT):
+        best = tl.where(x == tl.max(x, 1, keep_dims=True), expert, BE)
+        chosen = expert == tl.min(best, 1, keep_dims=True)
+        place, x = tl.where(chosen, turn, place), tl.where(chosen, float("-inf"), x)
+    if NORMALIZE:
+        odds = tl.where(place >= 0, odds, 0.0)
+    at, kept = token * COUNT + place, (place >= 0) & (token < tokens)
+    tl.store(ids + at, tl.where(live, expert, -1), kept)
+    tl.store(weights + at, tl.where(live, odds / tl.sum(odds, 1, keep_dims=True), 0.0), kept)
+
+
+@route.register_kernel("cuda")
+def route_triton(
+    logits: Tensor, slots: Tensor | None, count: int, normalize: bool
+) -> tuple[Tensor, Tensor]:
+    (tokens, experts), (ids, weights) = logits.shape, _empty(logits, count)
+    launch(
+        _route, (cdiv(tokens, 4),), logits, slots, ids, weights, tokens, EXPERTS=experts,
+        COUNT=count, NORMALIZE=normalize, BT=4, BE=power_of_two(experts), num_warps=1,
+    )
+    return ids, weights

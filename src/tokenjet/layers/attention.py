@@ -1,0 +1,40 @@
+"""An attention layer's weights, and the interface through which it reaches its KV cache."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from tokenjet.layers.linear import Linear
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    index: int  # of its layer
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    window: int  # 0 sees every earlier token
+    qkv: Linear
+    out: Linear
+    cos_sin: Tensor  # float32 [positions, head_size], shared by all layers
+    norm_eps: float
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    sinks: Tensor | None = None
+    k_scale: float = 1.0  # both for an FP8 cache only
+    v_scale: float = 1.0
+
+
+class Batch(Protocol):
+    """The tokens of one forward pass, flattened: where they stand, and the cache behind them."""
+
+    @property
+    def slots(self) -> Tensor | None:
+        """Per token, a number that is negative for padding; or None if there is no padding."""
+
+    def attend(self, layer: Attention, qkv: Tensor, out_scale: Tensor | None) -> Tensor:
+        """Rotate and cache `qkv`, which may be overwritten, and return `[tokens, heads · size]`.
+
+        With `out_scale`, which is static, the result is FP8.
+        """

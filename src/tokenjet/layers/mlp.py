@@ -1,0 +1,52 @@
+"""The feed-forward half of a layer: one gated MLP, or a mixture of them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tokenjet.core.shape import ExpertShape
+from tokenjet.kernels.experts import experts
+from tokenjet.kernels.route import route
+from tokenjet.layers.linear import Activation, Linear
+
+
+@dataclass(frozen=True, slots=True)
+class MLP:
+    gate_up: Linear
+    down: Linear
+
+    @property
+    def first(self) -> Linear | None:
+        """The layer whose input format the norm before it should emit."""
+        return self.gate_up
+
+    def __call__(self, x: Activation, slots: Tensor | None) -> Tensor:
+        scale = self.down.scale_for(x.values.shape[0])
+        return self.down(Activation(self.gate_up(x, scale), scale))
+
+
+class ExpertWeights(NamedTuple):
+    """One projection of every expert, as `kernels.experts` takes it."""
+
+    weight: Tensor
+    scales: Tensor | None = None
+    gains: Tensor | None = None
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    shape: ExpertShape
+    router: Linear
+    gate_up: ExpertWeights
+    down: ExpertWeights
+
+    @property
+    def first(self) -> Linear | None:
+        return None  # experts take their input unquantized
+
+    def __call__(self, x: Activation, slots: Tensor | None) -> Tensor:
+        """Tokens whose slot is negative are padding, and go to no expert."""
+        ids, weights = route(self.router(x), slots, self.shape.per_token, self.shape.normalize)
+        return experts(x.values, ids, weights, *self.gate_up, *self.down, self.shape.swiglu_limit)

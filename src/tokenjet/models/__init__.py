@@ -1,0 +1,1 @@
+"""One decoder for every family, and what sets the families apart."""

@@ -1,0 +1,82 @@
+"""Resolve the settings that depend on the machine: the device, the dtype and the step's size."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from tokenjet.core.errors import EngineError, SettingError
+from tokenjet.core.settings import EngineSettings
+from tokenjet.kernels.launch import missing_tools
+from tokenjet.source import ModelSource
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    device: torch.device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    max_len: int  # the context, before it is fitted to the memory
+    max_seqs: int
+    max_tokens: int
+    block_size: int
+
+
+def host_memory_bytes() -> int:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows
+        return 16 << 30
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    index = int(name.partition(":")[2] or (torch.cuda.current_device() if count else 0))
+    if index >= count:
+        raise SettingError(
+            f"device={name!r}, but PyTorch {torch.__version__} sees {count} CUDA devices. "
+            'Check the driver and CUDA_VISIBLE_DEVICES, or set device="cpu".'
+        )
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise SettingError(
+            f"{torch.cuda.get_device_name(index)} is older than compute capability 8.0, which "
+            'the kernels need. Set device="cpu".'
+        )
+    if problem := missing_tools():
+        raise EngineError(problem)
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(source: ModelSource, name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        name = source.shape.dtype
+        if device.type == "cuda":
+            name = "bfloat16" if name == "float32" else name
+        elif 4 * sum(path.stat().st_size for path in source.weight_files()) < host_memory_bytes():
+            name = "float32"  # most CPUs have no 16-bit arithmetic
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def resolve(source: ModelSource, settings: EngineSettings) -> Setup:
+    trained_len = source.shape.max_len
+    if (settings.max_model_len or 0) > trained_len:
+        raise SettingError(
+            f"max_model_len={settings.max_model_len} is more than the model's context of "
+            f"{trained_len} tokens. Set max_model_len={trained_len} or less."
+        )
+    device = _choose_device(settings.device)
+    dtype = _choose_dtype(source, settings.dtype, device)
+    on_gpu, fp8_cache = device.type == "cuda", settings.kv_cache_dtype == "fp8"
+    max_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 2048)
+    return Setup(
+        device=device,
+        dtype=dtype,
+        cache_dtype=torch.float8_e4m3fn if fp8_cache else dtype,
+        max_len=settings.max_model_len or trained_len,
+        max_seqs=min(settings.max_num_seqs or (512 if on_gpu else 64), max_tokens),
+        max_tokens=max_tokens,
+        block_size=settings.block_size,
+    )

@@ -1,0 +1,160 @@
+"""The forward passes of a step, run eagerly or replayed from CUDA graphs."""
+
+import bisect
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tokenjet.core.step import Ints, StepPlan
+from tokenjet.graphs import Graph, GraphPool
+from tokenjet.kernels.attention_decode import MAX_SPLITS
+from tokenjet.kernels.launch import card, cdiv
+from tokenjet.kernels.prepare import prepare_inputs
+from tokenjet.layers.paged import LayerCache, PagedBatch, Sequences
+from tokenjet.models.decoder import Decoder
+from tokenjet.runner.device import Setup
+from tokenjet.runner.inputs import Inputs
+
+# Past this many tokens a step is long enough to hide its launches.
+MOST_GRAPH_TOKENS = 2048
+_FEWEST_KEYS = 64  # for one program of decode attention
+_WORTH_SPLITTING = 384  # keys; below it, merging the parts costs more than it saves
+
+
+class Drawn(NamedTuple):
+    logits: Tensor
+    tokens: Tensor
+
+
+class Trunk(NamedTuple):
+    """The state after the last attention."""
+
+    residual: Tensor
+    attended: Tensor
+    slots: Tensor | None
+
+
+def _ladder(largest: int, *rungs: range) -> list[int]:
+    return [size for rung in rungs for size in rung if size < largest] + [largest]
+
+
+class Passes:
+    def __init__(
+        self, model: Decoder, setup: Setup, inputs: Inputs, caches: list[LayerCache]
+    ) -> None:
+        self.model, self.caches = model, caches
+        self._setup, self._inputs = setup, inputs
+        self._sequences = Sequences(inputs.rows, inputs.lengths, inputs.offsets, inputs.span)
+        self._pool: GraphPool | None = None
+        self._decode_graphs: dict[tuple[int, int], Graph[Drawn]] = {}
+        self._trunk_graphs: dict[int, Graph[Trunk]] = {}
+        self.decode_sizes = _ladder(
+            setup.max_seqs,
+            range(1, 3),
+            range(4, 16, 4),
+            range(16, 64, 8),
+            range(64, 256, 16),
+            range(256, 512, 32),
+            range(512, setup.max_seqs, 128),
+        )
+        self.trunk_sizes = _ladder(
+            min(setup.max_tokens, MOST_GRAPH_TOKENS),
+            range(16, 64, 16),
+            range(64, 256, 32),
+            range(256, 1024, 64),
+            range(1024, MOST_GRAPH_TOKENS, 128),
+        )
+        # Sequences of decode attention that it takes to fill the GPU.
+        programs = 2 * card(inputs.rows).multiprocessors if inputs.rows.is_cuda else 1
+        self._wave = cdiv(programs, model.layers[0].attention.num_kv_heads)
+
+    def decode(self, plan: StepPlan) -> Drawn:
+        """A step in which every sequence adds one token."""
+        size = len(plan.rows)
+        if self._pool is not None:
+            size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, size)]
+        span, splits = self._share_keys(plan.starts, size)
+        self._inputs.upload(plan, size, size, span)
+        if self._pool is None:
+            return self.run_decode(size, splits)
+        graph = self._decode_graphs[size, splits]
+        graph.replay()
+        return graph.output
+
+    def trunk(self, plan: StepPlan, num_decodes: int) -> Trunk:
+        """Any step, up to its last attention. The result may have padding rows."""
+        count, tokens = len(plan.rows), int(plan.counts.sum())
+        graph = None
+        if self._pool is not None and tokens <= self.trunk_sizes[-1]:
+            tokens = self.trunk_sizes[bisect.bisect_left(self.trunk_sizes, tokens)]
+            graph = self._trunk_graphs[tokens]
+        span, splits = self._share_keys(plan.starts[:num_decodes], num_decodes)
+        # A graph looks for its tokens' sequences among all rows.
+        padded = count if graph is None else self._setup.max_seqs
+        self._inputs.upload(plan, padded, tokens, span)
+        self._describe(count, num_decodes, splits)
+        if graph is None:
+            return self._run_trunk(count, tokens)
+        graph.replay()
+        return graph.output
+
+    def draw(self, hidden: Tensor) -> Drawn:
+        """Logits and a plain draw for each sequence."""
+        logits, count, inputs = self.model.head(hidden), len(hidden), self._inputs
+        return Drawn(
+            logits, inputs.sampler.draw(logits, inputs.rows[:count], inputs.lengths[:count])
+        )
+
+    def run_decode(self, size: int, splits: int) -> Drawn:
+        self._describe(size, size, splits)
+        return self.draw(self.model.finish(*self._run_trunk(size, size)))
+
+    def splits_at(self, size: int) -> int:
+        """The programs that share a long sequence's keys in a batch of this size."""
+        return min(max(cdiv(2 * self._wave, size), 4), MAX_SPLITS)
+
+    def capture(self) -> None:
+        """Record the graphs, the largest first, so that the rest reuse its memory."""
+        self._pool = pool = GraphPool(self._setup.device)
+        for size in reversed(self.trunk_sizes):
+            run = partial(self._run_trunk, self._setup.max_seqs, size)
+            self._trunk_graphs[size] = pool.capture(run)
+        for size in reversed(self.decode_sizes):
+            for splits in (self.splits_at(size), 1):
+                step = partial(self.run_decode, size, splits)
+                self._decode_graphs[size, splits] = pool.capture(step, full=True)
+
+    def close(self) -> None:
+        self._decode_graphs.clear()
+        self._trunk_graphs.clear()
+        if self._pool is not None:
+            self._pool.close()
+
+    def _share_keys(self, contexts: Ints, size: int) -> tuple[int, int]:
+        """The span and the splits of decode attention. `contexts` start with the longest."""
+        if not len(contexts) or contexts[0] < _WORTH_SPLITTING:
+            return _FEWEST_KEYS, 1
+        span = max(int(contexts.sum()) // self._wave, _FEWEST_KEYS)
+        return span, self.splits_at(size) if contexts[0] > 1.5 * span else 1
+
+    def _describe(self, count: int, num_decodes: int, splits: int) -> None:
+        sequences, inputs = self._sequences, self._inputs
+        sequences.rows, sequences.lengths = inputs.rows[:count], inputs.lengths[:count]
+        sequences.num_decodes, sequences.splits = num_decodes, splits
+
+    def _run_trunk(self, count: int, tokens: int) -> Trunk:
+        inputs = self._inputs
+        inputs.apply_writes()
+        residual, positions, slots = prepare_inputs(
+            inputs.token_ids[:tokens],
+            inputs.rows[:count],
+            inputs.lengths,
+            inputs.offsets,
+            inputs.sampler.last_tokens,
+            inputs.tables,
+            self.model.embeddings,
+            self._setup.block_size,
+        )
+        batch = PagedBatch(self._sequences, self.caches, positions, slots[:, :tokens].unbind())
+        return Trunk(residual, self.model.trunk(residual, batch), batch.slots)

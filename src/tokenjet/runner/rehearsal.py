@@ -1,0 +1,104 @@
+"""Made-up steps that compile every kernel and measure the memory before the first request."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tokenjet.core.params import SamplingParams
+from tokenjet.core.step import Admission, StepPlan, TokenMasks
+from tokenjet.kernels import experts, gemm
+from tokenjet.kernels.launch import cdiv, compiling
+from tokenjet.layers.linear import Linear
+from tokenjet.layers.mlp import MLP
+from tokenjet.models.decoder import Decoder, Layer
+from tokenjet.runner.device import Setup
+from tokenjet.runner.stepper import SCORED_ROWS, Stepper
+
+_PLAIN = SamplingParams()
+_COSTLIEST = SamplingParams(
+    top_k=2,
+    top_p=0.9,
+    min_tokens=1,
+    repetition_penalty=1.1,
+    logit_bias={0: 1.0},
+    logprobs=20,
+    prompt_logprobs=20,
+)
+
+
+def _format(linear: Linear) -> object:
+    tensors = linear.weight, linear.bias, linear.weight_scale, linear.input_scale
+    return tuple(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors)
+
+
+def _kind(layer: Layer) -> object:
+    attention, mlp = layer.attention, layer.mlp
+    if isinstance(mlp, MLP):
+        feed = _format(mlp.gate_up), _format(mlp.down)
+    else:
+        feed = mlp.gate_up.weight.dtype, mlp.down.weight.dtype
+    return attention.window, _format(attention.qkv), _format(attention.out), feed
+
+
+def abridge(model: Decoder) -> Decoder:
+    """The first layer and one of each kind after it: the same kernels, in a few launches."""
+    rest = {_kind(layer): layer for layer in model.layers[1:]}
+    return replace(model, layers=(model.layers[0], *rest.values()))
+
+
+def bucket_sizes(largest: int) -> list[int]:
+    """A size from each bucket in which the tuner may choose other kernels."""
+    return sorted({min(size, largest) for size in (*gemm.BUCKETS, *experts.BUCKETS)})
+
+
+def _plan(setup: Setup, sequences: int, tokens: int, params: SamplingParams = _PLAIN) -> StepPlan:
+    """New requests that share `tokens`, as far as the context lets them. All use block 0."""
+    counts = np.ones(min(max(sequences, cdiv(tokens, setup.max_len)), setup.max_seqs), np.int32)
+    for i in reversed(range(len(counts))):
+        counts[i] += min(tokens - counts.sum(), setup.max_len - 1)
+    admissions = tuple(
+        Admission(row, np.zeros(count, np.int32), count, params, 0, (0,), params.prompt_logprobs)
+        for row, count in enumerate(counts.tolist())
+    )
+    rows = np.arange(len(counts), dtype=np.int32)
+    return StepPlan(rows, rows * 0, counts, rows >= 0, admissions, np.zeros((0, 4), np.int32))
+
+
+def _run_every_size(stepper: Stepper) -> None:
+    setup, passes, inputs = stepper.setup, stepper.passes, stepper.inputs
+    whole, passes.model = passes.model, abridge(passes.model)
+    for size in bucket_sizes(setup.max_tokens):
+        plan = _plan(setup, 1, size)
+        passes.model.finish(*passes.trunk(plan, int((plan.counts == 1).sum())))
+        torch.cuda.current_stream().synchronize()  # before the upload's buffer is used again
+    for size in bucket_sizes(setup.max_seqs):
+        plan = _plan(setup, size, size)
+        inputs.upload(plan, size, size, 1)
+        for splits in (1, passes.splits_at(size), passes.splits_at(setup.max_seqs)):
+            logits, _ = passes.run_decode(size, splits)
+        passes.model.finish(*passes.trunk(plan, size)[:2])
+        torch.cuda.current_stream().synchronize()
+    inputs.sampler.draw(logits[:1].float(), inputs.rows[:1], inputs.lengths[:1])
+    for size in bucket_sizes(SCORED_ROWS):
+        whole.head(whole.embeddings.new_zeros((size, whole.shape.hidden_size)))
+    passes.model = whole
+
+
+def compile_kernels(stepper: Stepper) -> None:
+    """Compile all that any step can launch. It needs the weights' addresses, not their values."""
+    with compiling():
+        _run_every_size(stepper)
+
+
+def peak_bytes(stepper: Stepper, sequences: int, tokens: int, costliest: bool) -> int:
+    """Run a step, and return the memory that it took beyond what was held before."""
+    setup, vocab_size = stepper.setup, stepper.passes.model.shape.vocab_size
+    plan = _plan(setup, sequences, tokens, _COSTLIEST if costliest else _PLAIN)
+    masks = TokenMasks(plan.rows, np.full((len(plan.rows), cdiv(vocab_size, 32)), -1, np.int32))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    stepper.forward(plan)
+    stepper.sample(masks if costliest else None).wait()
+    return torch.cuda.max_memory_reserved() - before

@@ -1,0 +1,100 @@
+"""Enqueue one step, from its plan to the copy that brings its tokens back."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenjet.core.step import Admission, StepPlan, StepResult, TokenMasks
+from tokenjet.models.decoder import Decoder
+from tokenjet.runner.device import Setup
+from tokenjet.runner.inputs import Inputs
+from tokenjet.runner.kv_cache import CacheLayout
+from tokenjet.runner.passes import Drawn, Passes
+from tokenjet.sampling.scores import PendingScores, score, send
+from tokenjet.sampling.transfer import to_device, to_host
+
+SCORED_ROWS = 256  # prompt positions whose logits are held at once
+
+
+@dataclass(frozen=True, slots=True)
+class PendingStep:
+    tokens: Tensor
+    scores: PendingScores | None
+    prompt_scores: dict[int, PendingScores]
+    done: torch.cuda.Event | None
+
+    def wait(self) -> StepResult:
+        """Block until the step has run. This is the step loop's only wait."""
+        if self.done is not None:
+            self.done.synchronize()
+        return StepResult(
+            self.tokens.numpy().copy(),
+            None if self.scores is None else self.scores.arrived(),
+            {entry: scores.arrived() for entry, scores in self.prompt_scores.items()},
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Forwarded:
+    plan: StepPlan
+    drawn: Drawn
+    prompt_scores: dict[int, PendingScores] = field(default_factory=dict)
+
+
+class Stepper:
+    """Starts with a cache of one block, which is enough to rehearse on."""
+
+    def __init__(self, model: Decoder, setup: Setup) -> None:
+        self.setup, self.layout = setup, CacheLayout.of(model, setup)
+        self.inputs = Inputs(setup, len(self.layout.windows), model.shape.vocab_size)
+        self.passes = Passes(model, setup, self.inputs, self.layout.allocate(1, self.inputs.tables))
+        self._admitted: dict[int, Admission] = {}
+        self._scored_until = np.zeros(setup.max_seqs, np.int32)  # the last prompt position, or 0
+        self._forwarded: _Forwarded | None = None
+
+    def forward(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            wanted = admission.prompt_logprobs is not None
+            self._admitted[admission.row] = admission
+            self._scored_until[admission.row] = wanted * (admission.num_prompt_tokens - 1)
+        (scored,) = (plan.starts < self._scored_until[plan.rows]).nonzero()
+        count, num_decodes = len(plan.rows), int(np.count_nonzero(plan.counts == 1))
+        passes, model = self.passes, self.passes.model
+        if num_decodes == count and not len(scored):
+            self._forwarded = _Forwarded(plan, passes.decode(plan))
+            return
+        residual, attended, slots = passes.trunk(plan, num_decodes)
+        last = self.inputs.last_indices(count)
+        if not len(scored):
+            hidden = model.finish(residual, attended, wanted=last)
+            self._forwarded = _Forwarded(plan, passes.draw(hidden))
+            return
+        hidden, ends = model.finish(residual, attended, slots), plan.counts.cumsum()
+        scores = {
+            i: self._score_prompt(plan, i, hidden[ends[i] - plan.counts[i] : ends[i]])
+            for i in scored.tolist()
+        }
+        self._forwarded = _Forwarded(plan, passes.draw(hidden.index_select(0, last)), scores)
+
+    def sample(self, masks: TokenMasks | None) -> PendingStep:
+        step, self._forwarded = self._forwarded, None
+        assert step is not None, "sample() follows forward()"
+        count, sampler = len(step.plan.rows), self.inputs.sampler
+        logits, tokens = step.drawn.logits[:count], step.drawn.tokens[:count]
+        sampler.redraw(step.plan, logits, tokens, masks)
+        scores, sent = sampler.score(step.plan, logits, tokens), to_host(tokens)
+        done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        return PendingStep(sent, scores, step.prompt_scores, done)
+
+    def _score_prompt(self, plan: StepPlan, entry: int, hidden: Tensor) -> PendingScores:
+        admission, first = self._admitted[int(plan.rows[entry])], int(plan.starts[entry]) + 1
+        prompt = admission.token_ids[: admission.num_prompt_tokens]
+        targets = to_device(prompt[first : first + len(hidden)], hidden.device)
+        pieces = []
+        for start in range(0, len(targets), SCORED_ROWS):
+            chunk = targets[start : start + SCORED_ROWS]
+            logits = self.passes.model.head(hidden[start : start + len(chunk)].clone())
+            pieces += score(logits, chunk, admission.prompt_logprobs or 0)
+        return send(pieces)

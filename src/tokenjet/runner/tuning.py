@@ -1,0 +1,71 @@
+"""Tune a model's kernels on this machine, at every size that a step can have."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+import torch
+from torch import Tensor
+
+from tokenjet import ops
+from tokenjet.checkpoint import Loader, build_decoder
+from tokenjet.core.settings import EngineSettings
+from tokenjet.kernels.launch import compiling
+from tokenjet.kernels.quantize import emit
+from tokenjet.layers.attention import Attention
+from tokenjet.ops.contest import TuningResult
+from tokenjet.runner.device import resolve
+from tokenjet.runner.rehearsal import abridge, bucket_sizes
+from tokenjet.source import ModelSource
+
+_MOST_LOGIT_ROWS = 1024
+
+
+class _Uncached:
+    """A batch whose attention returns noise: it has no tactics, and the rest need only inputs."""
+
+    slots = None
+
+    def attend(self, layer: Attention, qkv: Tensor, out_scale: Tensor | None) -> Tensor:
+        noise = torch.randn(len(qkv), layer.num_heads * layer.head_size, device=qkv.device)
+        return emit(noise, out_scale, qkv.dtype)
+
+
+@torch.inference_mode()
+def tune_model(
+    source: ModelSource,
+    settings: EngineSettings,
+    progress: Callable[[int, int, TuningResult | None], None],
+    retune: bool = False,
+) -> list[TuningResult]:
+    """Save the winners in the user's cache. `progress` gets the calls done, all, and a result."""
+    setup = resolve(source, settings)
+    on_gpu = setup.device.type == "cuda"
+    with torch.cuda.device(setup.device) if on_gpu else nullcontext():
+        with Loader(source, setup.dtype, setup.device, settings.quantization == "fp8") as loader:
+            model = abridge(build_decoder(loader, 1))
+
+        def run_every_size() -> None:
+            for size in bucket_sizes(setup.max_tokens):
+                ids = torch.randint(model.shape.vocab_size, (size,), device=setup.device)
+                residual = model.embeddings[ids]
+                hidden = model.finish(residual, model.trunk(residual, _Uncached()))
+                model.head(hidden[:_MOST_LOGIT_ROWS])
+
+        if on_gpu:
+            with compiling():
+                run_every_size()
+        with ops.recording() as calls:
+            run_every_size()
+        if on_gpu:
+            with compiling(ignore_errors=True):
+                for tunable, args in calls:
+                    for tactic in tunable.candidates(*args):
+                        # A library may refuse the shape. Tuning records why.
+                        with suppress(RuntimeError, ValueError):
+                            tactic.run(*args)
+        with ops.tuning(retune=retune) as session:
+            for done, (tunable, args) in enumerate(calls, 1):
+                before = len(session.results)
+                tunable(*args)
+                progress(done, len(calls), next(iter(session.results[before:]), None))
+    return session.results
