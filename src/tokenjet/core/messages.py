@@ -23,8 +23,6 @@ class Request(Struct, frozen=True, gc=False):
     stream: bool = False
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
-    # Structured output starts once these tokens have been drawn in a row. Empty: at once.
-    reasoning_end: tuple[int, ...] = ()
 
 
 class TokenScores(Struct, frozen=True, gc=False):

@@ -14,11 +14,12 @@ class Logprob:
 
 @dataclass(slots=True)
 class ToolCall:
-    """A call that the model asks for."""
+    """A call that the model asks for. Among deltas, only its first piece has an id and a name."""
 
-    id: str
-    name: str
-    arguments: str  # a JSON object
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str  # the text of a JSON object
 
 
 @dataclass(slots=True)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from tokenjet.core.errors import RequestError
 from tokenjet.core.messages import Started, StepUpdate, TokenScores
-from tokenjet.core.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenjet.core.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from tokenjet.engine.intake import Job
+from tokenjet.text import Answer as ChatParts
 from tokenjet.text import Detokenizer, Tokenizer
 
 
@@ -65,7 +66,9 @@ class _Choice:
         self.finish_reason: str | None = None
         self._params = job.params
         self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params, job.prompt_token_ids)
+        self._parser = job.parser and job.parser()
         self._pieces: list[str] = []
+        self._parts: list[ChatParts] = []
         self._token_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
@@ -81,6 +84,8 @@ class _Choice:
             self._pieces.append(self._detokenizer.add(token_ids, finish_reason))
             if self._detokenizer.stop_string is not None:
                 self.finish_reason, self._stop_reason = "stop", self._detokenizer.stop_string
+        if self._parser:
+            self._parts.append(self._parser.add(token_ids, finish_reason))
 
     def add_logprobs(self, position: dict[int, Logprob], token: int) -> None:
         self._logprobs.append(position)
@@ -98,6 +103,14 @@ class _Choice:
             self._stop_reason,
         )
         self._pieces = [] if delta else [text]
+        if self._parser:
+            parts = ChatParts.join(self._parts)
+            self._parts = [] if delta else [parts]
+            output.reasoning, output.content = parts.reasoning or None, parts.content
+            output.tool_calls = [
+                ToolCall(call.index, call.id, call.name, call.arguments)
+                for call in parts.tool_calls
+            ]
         if delta:
             self._token_ids, self._logprobs, self.changed = [], [], False
         return output

@@ -4,7 +4,7 @@ import itertools
 import random
 import reprlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -18,7 +18,7 @@ from tokenjet.core.messages import Request
 from tokenjet.core.params import SamplingParams
 from tokenjet.core.step import Limits
 from tokenjet.source import ModelSource
-from tokenjet.text import ChatTemplate, Tokenizer
+from tokenjet.text import ChatFormat, ChatTurn, OutputParser, Tokenizer
 
 # Text, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
 Prompt = str | Mapping[str, Any]
@@ -34,6 +34,7 @@ class Job:
     prompt_token_ids: list[int]
     params: SamplingParams
     requests: list[Request]
+    parser: Callable[[], OutputParser] | None = None  # in a chat, makes one for each answer
 
 
 class Intake:
@@ -47,8 +48,7 @@ class Intake:
         self._source = source
         self._ids = itertools.count()
         self._seeds = random.Random(seed)
-        ends = [*source.eos_token_ids, tokenizer.eos_token_id if tokenizer else None]
-        self.eos_token_ids = tuple({t: t for t in ends if t is not None and t < limits.vocab_size})
+        self._eos_token_ids = eos_token_ids(source, tokenizer)
 
     @cached_property
     def default_params(self) -> SamplingParams:
@@ -56,8 +56,8 @@ class Intake:
         return SamplingParams(**self._source.sampling_defaults)
 
     @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self._need_tokenizer("messages"))
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self._need_tokenizer("messages"))
 
     def chat(
         self,
@@ -67,9 +67,27 @@ class Intake:
         tools: Any = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Job:
-        text = self.template.render(messages, tools, chat_template_kwargs=chat_template_kwargs)
-        token_ids = self._need_tokenizer("messages").encode(text, False, "messages")
-        return self.prompt({"prompt": text, "prompt_token_ids": token_ids}, params, stream)
+        self._check_params(params)
+        variables = chat_template_kwargs if isinstance(chat_template_kwargs, Mapping) else {}
+        turn = self.chat_format.prepare(
+            messages,
+            params,
+            tools=tools,
+            reasoning_effort=variables.get("reasoning_effort"),
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self.turn(turn, stream)
+
+    def turn(self, turn: ChatTurn, stream: bool = False, cache_salt: str | None = None) -> Job:
+        """A chat that has been rendered already."""
+        prompt = {
+            "prompt": turn.prompt,
+            "prompt_token_ids": turn.prompt_token_ids,
+            "cache_salt": cache_salt,
+        }
+        job = self.prompt(prompt, turn.params, stream)
+        job.parser = turn.parser
+        return job
 
     def prompt(self, prompt: Prompt, params: SamplingParams, stream: bool = False) -> Job:
         """With `stream`, the loop reports each token as it is drawn."""
@@ -79,8 +97,9 @@ class Intake:
         packed = self._pack(token_ids)
         ends = tuple(params.stop_token_ids)
         if not params.ignore_eos:
-            ends += self.eos_token_ids
-        stream = stream or bool(params.stop) or params.logprobs is not None
+            ends += self._eos_token_ids
+        if params.stop or params.logprobs is not None or params.structured_outputs:
+            stream = True
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         requests = [
             Request(
@@ -150,6 +169,14 @@ class Intake:
         self._check_token_ids(params.logit_bias or (), "logit_bias")
         if params.stop:
             self._need_tokenizer("stop")
+        if params.structured_outputs:
+            self._need_tokenizer("structured_outputs")
+            if params.min_tokens:
+                raise RequestError(
+                    "min_tokens cannot be used with structured_outputs, which may have to end "
+                    "sooner. Put the least length in the schema or pattern.",
+                    "min_tokens",
+                )
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         context = self.limits.max_model_len
@@ -179,6 +206,13 @@ class Intake:
                 param,
             )
         return self.tokenizer
+
+
+def eos_token_ids(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """The configs' EOS tokens and the tokenizer's, which fine-tunes often fail to keep alike."""
+    ends = source.eos_token_ids
+    own = tokenizer.eos_token_id if tokenizer else None
+    return ends if own is None or own in ends or own >= source.shape.vocab_size else (*ends, own)
 
 
 def _derive_seed(seed: int, index: int) -> int:

@@ -2,9 +2,11 @@
 
 from typing import Protocol
 
-from tokenjet.core.messages import Request, StepUpdate
+from tokenjet.core.messages import Finished, Request, StepUpdate
 from tokenjet.core.step import Limits, StepPlan, StepResult, TokenMasks
+from tokenjet.engine.constraints import Constraints
 from tokenjet.scheduler import Scheduler, Step
+from tokenjet.text import GrammarCompiler
 
 
 class PendingStep(Protocol):
@@ -24,43 +26,72 @@ class Runner(Protocol):
 class StepLoop:
     """Call `step` while it is `busy`, from one thread at a time."""
 
-    def __init__(self, runner: Runner, enable_prefix_caching: bool) -> None:
+    def __init__(
+        self, runner: Runner, enable_prefix_caching: bool, grammars: GrammarCompiler | None
+    ) -> None:
         self.limits = runner.limits
         self._runner = runner
         self._caching = enable_prefix_caching
         self._scheduler = Scheduler(self.limits, enable_prefix_caching)
+        self._constraints = Constraints(grammars, self.limits.vocab_size)
         self._in_flight: list[tuple[Step, PendingStep]] = []
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._in_flight or len(self._scheduler))
 
     def step(self) -> StepUpdate:
         """Enqueues a step, and returns what came of the one before it."""
-        landing = bool(self._in_flight)
+        refused = self._add_compiled() if self._constraints.compiling else []
+        update = None if self._in_flight else StepUpdate()
         if step := self._scheduler.schedule():
             self._runner.forward(step.plan)
-            self._in_flight.append((step, self._runner.sample(None)))
-        return self._land() if landing else StepUpdate(stats=self._scheduler.stats())
+            masks = None
+            if entries := self._scheduler.drawing_entries(step, self._constraints.matchers):
+                # A mask depends on the last token, so wait for it now, behind the forward pass.
+                update = update or self._land()
+                masks = self._constraints.masks(entries)
+            self._in_flight.append((step, self._runner.sample(masks)))
+        update = update or self._land()
+        update.finished += refused
+        update.stats = self._scheduler.stats(also_waiting=len(self._constraints.compiling))
+        return update
 
     def _land(self) -> StepUpdate:
         step, pending = self._in_flight[0]
-        result = pending.wait()  # the loop's only wait
+        result = pending.wait()  # the loop's only wait for the device
         del self._in_flight[0]
-        return self._scheduler.update(step, result)
+        update = self._scheduler.update(step, result)
+        if self._constraints.matchers:
+            for failed in self._constraints.advance(update):
+                self._scheduler.abort(failed)
+        return update
+
+    def _add_compiled(self) -> list[Finished]:
+        idle = not (self._in_flight or len(self._scheduler))
+        ready, refused = self._constraints.take_compiled(idle)
+        for request in ready:
+            self._scheduler.add(request)
+        return refused
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight or len(self._scheduler) or self._constraints.compiling)
 
     def add(self, request: Request) -> None:
-        self._scheduler.add(request)
+        if request.params.structured_outputs is None:
+            self._scheduler.add(request)
+        else:
+            self._constraints.add(request)
 
     def abort(self, request_id: int) -> None:
+        self._constraints.drop(request_id)
         self._scheduler.abort(request_id)
 
     def reset(self) -> None:
         """Drops every request, and the prefix cache: an interrupted step may not have filled it."""
         self._scheduler = Scheduler(self.limits, self._caching)
+        self._constraints.clear()
         while self._in_flight:
             self._in_flight.pop(0)[1].wait()
 
     def close(self) -> None:
         self._in_flight.clear()
+        self._constraints.close()
         self._runner.close()

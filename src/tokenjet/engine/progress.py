@@ -8,8 +8,8 @@ from tokenjet.core.outputs import RequestOutput
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[RequestOutput], None]]:
-    """Gives a function to call with each finished output."""
+def progress_bar(total: int) -> Iterator[Callable[[RequestOutput | None], None]]:
+    """Gives a function to call with each finished output, or None for a refused prompt."""
     from rich import progress
     from rich.console import Console
 
@@ -27,9 +27,9 @@ def progress_bar(total: int) -> Iterator[Callable[[RequestOutput], None]]:
         task = bar.add_task("", total=total, rate=0)
         started, tokens = time.perf_counter(), 0
 
-        def advance(output: RequestOutput) -> None:
+        def advance(output: RequestOutput | None) -> None:
             nonlocal tokens
-            tokens += sum(len(choice.token_ids) for choice in output.outputs)
+            tokens += sum(len(choice.token_ids) for choice in output.outputs) if output else 0
             bar.update(task, advance=1, rate=tokens / (time.perf_counter() - started))
 
         yield advance

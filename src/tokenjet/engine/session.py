@@ -1,6 +1,7 @@
 """An engine that runs in its caller's thread, one batch of jobs at a time."""
 
 import itertools
+import math
 import threading
 from collections.abc import Generator, Iterable
 
@@ -32,23 +33,25 @@ class Session:
             indices: dict[Answer, int] = {}
             inside_loop = False  # an exception there, Ctrl-C included, leaves it in any state
             try:
-                unfilled = loop.limits.max_num_batched_tokens
+                unfilled: float = loop.limits.max_num_batched_tokens
+                changed: list[Answer] = []
                 for job in jobs:
                     inside_loop = True
-                    if unfilled <= 0 < len(indices):
-                        answers.apply(loop.step())  # it can only land a step of an earlier batch
-                        unfilled = 2**62
+                    if unfilled <= 0:
+                        changed, unfilled = answers.apply(loop.step()), math.inf
                     indices[answers.open(next(self._names), job)] = len(indices)
                     for request in job.requests:
                         loop.add(request)
                     unfilled -= len(job.prompt_token_ids)
                     inside_loop = False
-                while answers:
+                while True:
+                    for answer in changed:
+                        yield indices[answer] if answer.unfinished else indices.pop(answer), answer
+                    if not answers:
+                        return
                     inside_loop = True
                     changed = answers.apply(loop.step())
                     inside_loop = False
-                    for answer in changed:
-                        yield indices[answer] if answer.unfinished else indices.pop(answer), answer
             finally:
                 if inside_loop:
                     loop.reset()

@@ -9,10 +9,10 @@ from typing import Any
 
 from tokenjet.core.errors import SettingError
 from tokenjet.core.settings import EngineSettings
-from tokenjet.engine.intake import Intake
+from tokenjet.engine.intake import Intake, eos_token_ids
 from tokenjet.engine.loop import Runner, StepLoop
 from tokenjet.source import ModelSource, open_model
-from tokenjet.text import Tokenizer
+from tokenjet.text import GrammarCompiler, Tokenizer
 
 
 def read_settings(model: Any, given: Mapping[str, Any]) -> EngineSettings:
@@ -29,13 +29,19 @@ def start(settings: EngineSettings) -> tuple[Intake, StepLoop]:
     """Both halves of an engine in this process. What can fail quickly comes before the weights."""
     source = open_model(settings.model, settings.revision)
     tokenizer = None if settings.skip_tokenizer_init else Tokenizer(source.folder)
-    loop = start_loop(source, settings)
+    loop = start_loop(source, settings, tokenizer)
     return Intake(source, loop.limits, tokenizer, settings.seed), loop
 
 
-def start_loop(source: ModelSource, settings: EngineSettings) -> StepLoop:
+def start_loop(
+    source: ModelSource, settings: EngineSettings, tokenizer: Tokenizer | None
+) -> StepLoop:
+    """Loads the model. The tokenizer is only for structured outputs."""
     log_to_stderr()
-    return StepLoop(make_runner(source, settings), settings.enable_prefix_caching)
+    runner = make_runner(source, settings)
+    ends = eos_token_ids(source, tokenizer)
+    grammars = GrammarCompiler(tokenizer, runner.limits.vocab_size, ends) if tokenizer else None
+    return StepLoop(runner, settings.enable_prefix_caching, grammars)
 
 
 def make_runner(source: ModelSource, settings: EngineSettings) -> Runner:

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,21 +91,22 @@ class Scheduler:
         self._generation_tokens += num_drawn
         for finished in update.finished:
             self._release(self._rows.by_id[finished.id])
-        update.stats = self.stats()
         return update
 
-    def drawing_entries(self, step: Step, request_ids: list[int]) -> dict[int, int]:
+    def drawing_entries(self, step: Step, request_ids: Collection[int]) -> dict[int, int]:
         """For those of these requests that draw a token in this step, their entry of its plan."""
+        if not request_ids:
+            return {}
         state = self._rows
         entries = (step.plan.draws & (state.tickets[step.rows] == step.tickets)).nonzero()[0]
         ids = state.request_ids[step.rows[entries]]
-        drawing = dict(zip(ids.tolist(), entries.tolist(), strict=True))
-        return {id_: drawing[id_] for id_ in request_ids if id_ in drawing}
+        drawing = zip(ids.tolist(), entries.tolist(), strict=True)
+        return {id_: entry for id_, entry in drawing if id_ in request_ids}
 
-    def stats(self) -> Stats:
+    def stats(self, also_waiting: int = 0) -> Stats:
         return Stats(
             running=len(self._rows.sequences),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + also_waiting,
             kv_cache_usage=1 - self._tables.pool.num_free / self._limits.num_blocks,
             prompt_tokens=self._prompt_tokens,
             generation_tokens=self._generation_tokens,
@@ -137,7 +139,7 @@ class Scheduler:
         wanted = int(counts.sum())
         if wanted > budget:
             counts = np.minimum(counts, budget - (counts.cumsum() - counts))
-            fit = slice(np.count_nonzero(counts > 0))
+            fit = slice(int(np.count_nonzero(counts > 0)))
             rows, starts, counts, unread = rows[fit], starts[fit], counts[fit], unread[fit]
         budget = max(budget - wanted, 0)
         missing = tables.missing(rows, starts + counts)

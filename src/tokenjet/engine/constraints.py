@@ -1,0 +1,89 @@
+"""Structured outputs in the step loop: grammars compile on threads, then mask each draw."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import numpy as np
+
+from tokenjet.core.errors import RequestError
+from tokenjet.core.messages import Finished, Request, StepUpdate
+from tokenjet.core.step import TokenMasks
+from tokenjet.text import GrammarCompiler, Matcher
+
+_COMPILE_THREADS = 4
+_IDLE_WAIT_SECONDS = 0.005  # short, since a new request may arrive meanwhile
+
+
+class Constraints:
+    """A constrained request waits here for its grammar, while the others go on."""
+
+    def __init__(self, compiler: GrammarCompiler | None, vocab_size: int) -> None:
+        self.matchers: dict[int, Matcher] = {}  # by request id
+        self.compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
+        self._compiler = compiler
+        self._num_words = -(-vocab_size // 32)
+        self._threads = ThreadPoolExecutor(_COMPILE_THREADS, "tokenjet-grammar")
+
+    def add(self, request: Request) -> None:
+        structured = request.params.structured_outputs
+        assert self._compiler is not None and structured is not None
+        future = self._threads.submit(self._compiler.compile, structured)
+        self.compiling[request.id] = request, future
+
+    def drop(self, request_id: int) -> None:
+        self.matchers.pop(request_id, None)
+        if dropped := self.compiling.pop(request_id, None):
+            dropped[1].cancel()
+
+    def take_compiled(self, idle: bool) -> tuple[list[Request], list[Finished]]:
+        """The requests that can now run, and those whose grammar was refused."""
+        ready, refused, busy = [], [], []
+        # Threads take the grammars in order, so behind the busy ones none can be done.
+        for request, future in self.compiling.values():
+            if not future.done():
+                busy.append(future)
+                if len(busy) == _COMPILE_THREADS:
+                    break
+            elif (error := future.exception()) is None:
+                self.matchers[request.id] = future.result()
+                ready.append(request)
+            else:
+                known = isinstance(error, RequestError)
+                message = str(error) if known else f"The grammar did not compile: {error!r}."
+                refused.append(Finished(request.id, "error", [], message))
+        for id_ in [request.id for request in ready] + [finished.id for finished in refused]:
+            del self.compiling[id_]
+        if idle and not ready and not refused:
+            wait(busy, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+        return ready, refused
+
+    def advance(self, update: StepUpdate) -> list[int]:
+        """Follows an update's tokens. Fails, in it, the requests whose ids it returns."""
+        failed = {}
+        for id_, token in zip(update.request_ids, update.token_ids, strict=True):
+            if (matcher := self.matchers.get(id_)) is not None:
+                matcher.advance(token)
+                if error := matcher.error:
+                    failed[id_] = Finished(id_, "error", [], str(error))
+        if failed:
+            update.finished = [f for f in update.finished if f.id not in failed]
+            update.finished += failed.values()
+        for finished in update.finished:
+            self.matchers.pop(finished.id, None)
+        return list(failed)
+
+    def masks(self, entries: dict[int, int]) -> TokenMasks | None:
+        """For entries of a plan, by request id. Requests that have ended since need none."""
+        entries = {id_: entry for id_, entry in entries.items() if id_ in self.matchers}
+        if not entries:
+            return None
+        bits = np.empty((len(entries), self._num_words), np.int32)
+        for id_, row in zip(entries, bits, strict=True):
+            self.matchers[id_].fill(row)
+        return TokenMasks(np.array(list(entries.values()), np.int32), bits)
+
+    def clear(self) -> None:
+        for request_id in [*self.compiling, *self.matchers]:
+            self.drop(request_id)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
