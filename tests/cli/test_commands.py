@@ -1,0 +1,164 @@
+"""The commands, run in this process around a simulated runner."""
+
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from tokenjet.cli import main
+from tokenjet.cli.app import bench
+from tokenjet.core.settings import EngineSettings
+
+
+@pytest.fixture
+def run(toy, capsys, monkeypatch):
+    toy.reply = str.upper
+
+    def run(command, *args, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with pytest.raises(SystemExit) as caught:
+            main([command, str(toy.folder), *map(str, args)])
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_one_prompt_prints_its_continuation_as_plain_text(run):
+    assert run("generate", "[bold]é[/x]") == (0, "[BOLD]É[/X]\n", "")
+    assert run("generate", "one two", "--stop", "x", "--stop", " T")[1] == "ONE\n"
+
+
+def test_the_default_length_gives_way_to_the_context_and_a_flag_does_not(run):
+    code, out, err = run("generate", "a" * 20, "--max-model-len", 32)
+    assert (code, out) == (0, "A" * 12 + "\n") and "--max-tokens" in err
+    code, _, err = run("generate", "a" * 20, "--max-model-len", 32, "--max-tokens", 13)
+    assert code == 1 and "max_tokens=12" in err and err.count("\n") == 1
+
+
+def test_flags_reach_the_settings_and_the_sampler(run, toy):
+    flags = "--dtype half --no-enable-prefix-caching --max-num-seqs 3 --temperature 0"
+    run("generate", "a", *flags.split())
+    expected = dict(dtype="float16", enable_prefix_caching=False, max_num_seqs=3)
+    assert toy.settings == EngineSettings(toy.folder, **expected)
+    assert toy.runner.plans[0].admissions[0].params.temperature == 0
+
+
+def test_a_file_gives_a_record_for_each_answer_and_a_refused_line_stops_no_other(
+    run, toy, tmp_path
+):
+    lines = [
+        {"id": "x", "prompt": "a longer one", "max_tokens": 8.0},
+        {"prompt": "b" * 2000},
+        {"prompt_token_ids": toy.encode("c"), "n": 2, "logprobs": 0},
+        {"messages": [{"role": "user", "content": "d"}]},
+    ]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n\n".join(map(json.dumps, lines)))
+    code, out, err = run("generate", "--input", source, "--output", target)
+    assert (code, out) == (1, "") and "line 3: " in err and "4/4" in err
+    first, refused, one, two, chat = records(target.read_text())
+    counts = {"prompt_tokens": 12, "completion_tokens": 8}
+    assert first == lines[0] | {"line": 1, "text": "A LONGER", "finish_reason": "length"} | counts
+    assert "2000" in refused["error"]
+    assert [(r["line"], r["index"], r["text"]) for r in (one, two)] == [(5, 0, "C"), (5, 1, "C")]
+    assert [position[0]["token_id"] for position in one["output_logprobs"]] == one["token_ids"]
+    assert "USER\nD" in chat["text"]
+
+
+def test_piped_prompts_come_out_on_stdout(run, toy):
+    toy.reply = lambda prompt: f"<think>{len(prompt)}</think>Yes"
+    code, out, _ = run("generate", "-i", "-", "--chat", stdin="a\nbb\n")
+    assert code == 0
+    assert [(r["reasoning"], r["text"]) for r in records(out)] == [("50", "Yes"), ("51", "Yes")]
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(("step", "kept"), [(1, ["old"]), (20, ["A", "C"])])
+def test_an_interrupt_keeps_what_has_finished(run, toy, tmp_path, signal_number, step, kept):
+    target = tmp_path / "out.jsonl"
+    target.write_text('{"text": "old"}\n')
+    toy.on_step = lambda count: count == step and signal.raise_signal(signal_number)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        code, _, err = run("generate", "-i", "-", "-o", target, stdin=f"a\n{'b' * 99}\nc\n")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert code == 130 and "of 3 prompts" in err
+    assert [record["text"] for record in records(target.read_text())] == kept
+    assert list(tmp_path.iterdir()) == [target]
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "message"),
+    [
+        ("", 2, "either a PROMPT or --input"),
+        ("-i missing.txt", 1, "missing.txt: No such file"),
+        ("-i in.txt -o in.txt", 1, "is the input file"),
+        ("-i in.txt -o no/out.jsonl", 1, "does not exist"),
+        ("-i in.txt -o .", 1, "is a folder"),
+        ("a --top-p 7", 1, "top_p must be"),
+        ("a --quantization awq", 1, "'awq' is not supported"),
+    ],
+)
+def test_a_mistake_is_told_before_the_model_loads(
+    run, toy, tmp_path, monkeypatch, args, code, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.txt").write_text("a\n")
+    result = run("generate", *args.split())
+    assert result[0] == code and message in result[2] and toy.runner is None
+
+
+def test_a_chat_remembers_until_it_is_cleared(run, toy):
+    prompts = []
+
+    def reply(prompt):
+        prompts.append(prompt)
+        return f"<think>hm</think>Turn {prompt.count('user')}"
+
+    toy.reply = reply
+    typed = f"one\n\n{'x' * 2000}\ntwo\n/clear\nthree\n/exit\nfour\n"
+    code, out, err = run("chat", "--system", "Be brief.", stdin=typed)
+    assert (code, out) == (0, "Turn 1\nTurn 2\nTurn 1\n")
+    assert "hm" in err and "Type /clear" in err
+    assert all("Be brief." in prompt for prompt in prompts)
+    assert any("assistant\nTurn 1<|im_end|>" in prompt for prompt in prompts)
+
+
+def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(run, toy):
+    def interrupt(count):
+        if count == 4:
+            raise KeyboardInterrupt
+
+    toy.reply, toy.on_step = lambda prompt: f"Turn {prompt.count('user')}", interrupt
+    assert run("chat", stdin="one\ntwo\n")[:2] == (0, "Tu\nTurn 1\n")
+
+
+def test_bench_falls_to_its_model_command(monkeypatch):
+    calls = []
+
+    def model(name: str, fast: bool = typer.Option(False)):
+        calls.append((name, fast))
+
+    monkeypatch.setattr(bench, "registered_commands", [])
+    bench.command()(model)
+    bench.command("ops")(lambda: calls.append("ops"))
+    for args in ("a/b", "--fast a/b", "ops", "model ops"):
+        with pytest.raises(SystemExit, match="0"):
+            main(["bench", *args.split()])
+    assert calls == [("a/b", False), ("a/b", True), "ops", ("ops", False)]
+
+
+def test_the_module_runs_as_a_command_without_a_traceback(tmp_path):
+    command = [sys.executable, "-m", "tokenjet", "generate", str(tmp_path / "none"), "a"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("tokenjet: error: ") and result.stderr.count("\n") == 1
