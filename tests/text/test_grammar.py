@@ -121,6 +121,8 @@ def test_a_tokenizer_larger_than_the_model_fills_only_the_row(text_model):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": '{"type": '}, "not a JSON object"),
         ({"json": {"const": "\ud800"}}, "surrogate"),
+        ({"json": {"$ref": "#"}}, "no text fits"),
+        ({"regex": "a" * 600_000}, "the limit is 524,288"),
         ({"regex": "(a"}, "unclosed"),
         ({"grammar": "start: gone"}, "gone"),
         ({"grammar": "words"}, "neither Lark"),
@@ -133,6 +135,12 @@ def test_a_broken_constraint_is_refused(text_model, fields, told):
     with pytest.raises(RequestError, match=told):
         turn = model.turn(SamplingParams(structured_outputs=Structured(**fields)))
         model.compiler.compile(turn.params.structured_outputs)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(text_model):
+    links = {f"a{index}": {"$ref": f"#/$defs/a{index + 1}"} for index in range(10_000)}
+    schema = {"$ref": "#/$defs/a0", "$defs": links | {"a10000": {"type": "null"}}}
+    assert text_model("qwen").accepts(Structured(json=schema), "null")
 
 
 @pytest.mark.parametrize("name", ["qwen", "spelled"])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tokenjet.core.errors import RequestError
 from tokenjet.core.params import StructuredOutputsParams
 from tokenjet.text import lark
+from tokenjet.text.deep_stack import on_deep_stack
 from tokenjet.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -76,7 +77,9 @@ class GrammarCompiler:
         self._eos_token_ids = tuple(eos_token_ids)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._compile_lark = functools.lru_cache(_CACHED_GRAMMARS)(self._build)
+        self._compile_lark = functools.lru_cache(_CACHED_GRAMMARS)(
+            lambda grammar: on_deep_stack(self._build, grammar, "structured_outputs")
+        )
 
     def compile(self, structured: StructuredOutputsParams) -> Matcher:
         """A new matcher, or a `RequestError`. It may take a while: call it on any other thread.

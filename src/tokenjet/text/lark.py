@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenjet.core.errors import RequestError
 from tokenjet.core.params import StructuredOutputsParams
+from tokenjet.text.deep_stack import on_deep_stack
 from tokenjet.text.tokenizer import check_unicode
 
 ANY_TEXT = "/(?s:.*)/"
@@ -14,7 +15,7 @@ _WHITESPACE = r" |\n[ \t]{0,24}"
 _PARAM = "structured_outputs"
 _LONGEST_REASON = 400
 _LISTING = re.compile(r"\d+ \||\^+$")
-_POSITION = re.compile(r"^at \d+\(\d+\): ")
+_POSITION = re.compile(r"^((at )?(\d+\(\d+\)|EOF): )+")
 
 
 def literal(text: str) -> str:
@@ -73,7 +74,8 @@ def check_expression(expression: str, param: str) -> None:
     import llguidance
 
     check_unicode(expression, param)
-    broken, reasons = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {expression}")
+    validate = llguidance.LLMatcher.validate_grammar_with_warnings
+    broken, reasons = on_deep_stack(validate, f"start: {expression}", param)
     if broken:
         raise refusal(reasons[0], param)
 
@@ -83,6 +85,8 @@ def refusal(reason: str, param: str = _PARAM) -> RequestError:
     lines = [line.strip() for line in reason.splitlines()]
     told = " ".join(line for line in lines if not _LISTING.match(line))
     told = _POSITION.sub("", told)
+    if told.startswith("NoExtension"):
+        told = "no text fits it"
     return RequestError(
         f"{param} cannot be enforced: {told[:_LONGEST_REASON].strip()}. Correct or simplify it.",
         param,

@@ -1,0 +1,35 @@
+"""Running llguidance's compiler where its recursion cannot overflow the stack.
+
+It recurses once for each rule or `$ref` in a chain, and an overflow would kill the process. So a
+grammar's length is bounded, and it compiles on a stack that holds the deepest of that length.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tokenjet.core.errors import RequestError
+
+T = TypeVar("T")
+
+MAX_GRAMMAR_CHARS = 2**19
+_STACK_BYTES = 2**30  # address space: only the pages that are reached take memory
+_stack_size_lock = threading.Lock()
+
+
+def on_deep_stack(compile_grammar: Callable[[str], T], grammar: str, param: str) -> T:
+    if len(grammar) > MAX_GRAMMAR_CHARS:
+        raise RequestError(
+            f"{param} makes a grammar of {len(grammar):,} characters, and the limit is "
+            f"{MAX_GRAMMAR_CHARS:,}. Shorten it.",
+            param,
+        )
+    with ThreadPoolExecutor(1, "tokenjet-llguidance") as thread:
+        with _stack_size_lock:  # the size is a setting of the process, read as a thread starts
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(compile_grammar, grammar)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
