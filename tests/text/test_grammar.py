@@ -121,7 +121,6 @@ def test_a_tokenizer_larger_than_the_model_fills_only_the_row(text_model):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": '{"type": '}, "not a JSON object"),
         ({"json": {"const": "\ud800"}}, "surrogate"),
-        ({"json": {"$ref": "#"}}, "no text fits"),
         ({"regex": "a" * 600_000}, "the limit is 524,288"),
         ({"regex": "(a"}, "unclosed"),
         ({"grammar": "start: gone"}, "gone"),
@@ -135,6 +134,18 @@ def test_a_broken_constraint_is_refused(text_model, fields, told):
     with pytest.raises(RequestError, match=told):
         turn = model.turn(SamplingParams(structured_outputs=Structured(**fields)))
         model.compiler.compile(turn.params.structured_outputs)
+
+
+def test_a_schema_that_nothing_fits_fails_once_it_is_reached(text_model):
+    model, endless = text_model("qwen"), Structured(json={"$ref": "#"})
+    with pytest.raises(RequestError, match="no text fits"):
+        model.compiler.compile(endless)
+    turn = model.turn(SamplingParams(structured_outputs=endless))
+    matcher = model.compiler.compile(turn.params.structured_outputs)
+    for token in model.encode("<think>Hm</think>\n\n"):
+        matcher.advance(token)
+    assert model.allowed(matcher) == [model.eos]
+    assert "no text fits" in str(matcher.error)
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(text_model):
