@@ -60,7 +60,8 @@ def _decode(
     wait_for_inputs(PDL)
     if first < length:
         inside = (member < GROUP)[:, None] & (d < SIZE)
-        q = tl.load(qkv + (sequence * (GROUP + 2) * KV_HEADS + head[:, None]) * SIZE + d, inside, 0.0)
+        q_at = qkv + (sequence * (GROUP + 2) * KV_HEADS + head[:, None]) * SIZE + d
+        q = tl.load(q_at, inside, 0.0)
         acc, top, total = attend_cached(
             acc, top, total, q, None, cache + kv_head * (2 * PAGE * SIZE),
             tables + row * table_stride, first, tl.minimum(first + share, length), scale,

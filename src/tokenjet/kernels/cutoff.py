@@ -24,7 +24,8 @@ def find_cutoffs(logits: Tensor, rows: Tensor, settings: Tensor) -> Tensor:
             kept = logits[i].float()
             if min_p > 0:
                 kept = kept[~(kept < kept.max() + temperature * math.log(min_p))]
-            kept = kept[~(kept < kept.topk(min(int(top_k), len(kept))).values[-1])] if top_k else kept
+            if top_k > 0:
+                kept = kept[~(kept < kept.topk(min(int(top_k), len(kept))).values[-1])]
             if top_p < 1:
                 kept = kept.sort(descending=True).values
                 mass = (kept.double() / temperature).softmax(0).cumsum(0)
@@ -43,7 +44,7 @@ def _weigh(
     row: tl.tensor, vocab: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, top: tl.tensor,
     sharpness: tl.tensor, BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The weight of the logits at or above a, b and c: their mass, or without sharpness their count."""
+    """The mass of the logits at or above a, b and c; or, without sharpness, their count."""
     # Each thread adds up its own 8 neighbours first, which keeps the sums in few registers.
     column = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
     over_a = tl.zeros((BLOCK // 8,), tl.float32)
@@ -85,7 +86,8 @@ def _find_cutoffs(
 ) -> None:
     let_next_start(PDL)
     at = settings + tl.load(rows + tl.program_id(0)) * stride
-    temperature, min_p, top_k, top_p = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+    temperature, min_p = tl.load(at), tl.load(at + 1)
+    top_k, top_p = tl.load(at + 2), tl.load(at + 3)
     wait_for_inputs(PDL)
     low = float("-inf")
     if (temperature > 0) & ((min_p > 0) | (top_k > 0) | (top_p < 1)):

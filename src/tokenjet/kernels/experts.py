@@ -73,7 +73,7 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
     load = power_of_two(len(x)) * ids.shape[1] / len(up)  # an expert's tokens, on average
     if tile.tokens == 1:
         return load <= 1
-    return (tile.tokens <= 4 * load or tile.tokens == 16) and (load <= tile.tokens or tile.tokens >= 128)
+    return tile.tokens <= max(4 * load, 16) and tile.tokens >= min(load, 128)
 
 
 TILES = [Grouped(*sizes) for sizes in (

@@ -80,8 +80,9 @@ def _multiply(
             if CHUNKS * 64 % BK == 0:
                 ws = unpack_tile(tl.load(w + start * 4), tl.load(scales + start // 2))
             else:
-                words = tl.load(w + start * 4, word < CHUNKS * 256 - start * 4, 0)
-                ws = unpack_tile(words, tl.load(scales + start // 2, byte < CHUNKS * 32 - start // 2, 0))
+                left = CHUNKS * 64 - start
+                words = tl.load(w + start * 4, word < left * 4, 0)
+                ws = unpack_tile(words, tl.load(scales + start // 2, byte < left // 2, 0))
         else:
             ws = tl.load(w + start, k < K - start, 0.0)
             if scales is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenjet.kernels.gemm_triton import OneRow, Tiled, is_blocked
 from tokenjet.kernels.launch import card, cdiv, power_of_two
-from tokenjet.kernels.quantize import FP8, GROUP, emit
+from tokenjet.kernels.quantize import FP8, GROUP, emit, scale_kind
 from tokenjet.kernels.swiglu import swiglu
 from tokenjet.ops import Tactic, Tunable
 
@@ -42,15 +42,16 @@ def reference(
     y = dequantize(x, x_scale) @ dequantize(w.t(), w_scale)
     if bias is not None:
         y = y + bias
-    return swiglu.reference(y, out_scale).to(FP8 if out_scale is not None else dtype) if gated else emit(y, out_scale, dtype)
+    return emit(swiglu.reference(y, None) if gated else y, out_scale, dtype)
 
 
 def _library(
     x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
-    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool, by_row: bool = False,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+    out: Tensor | None = None, by_row: bool = False,
 ) -> Tensor:
     if x_scale is None or w_scale is None:
-        y = F.linear(x, w, bias)
+        y = torch.mm(x, w.t(), out=out) if bias is None else torch.addmm(bias, x, w.t(), out=out)
     else:
         rows, blocked = len(x), is_blocked(x_scale, w, w_scale)
         if blocked:  # cuBLASLt wants a multiple of four rows, and both scales column-major
@@ -64,8 +65,10 @@ def _library(
         fused = bias is not None and not blocked and bias.dtype == dtype != torch.float32
         y = torch._scaled_mm(
             x, w.t(), x_scale, w_scale, bias if fused else None, out_dtype=dtype,
-            use_fast_accum=not strict and not blocked,
-        )[:rows]
+            use_fast_accum=not strict and not blocked, out=out if len(x) == rows else None,
+        )
+        if len(x) != rows:
+            y = y[:rows] if out is None else out.copy_(y[:rows])
         if bias is not None and not fused:
             y += bias
     return swiglu(y, out_scale) if gated else y
@@ -79,7 +82,7 @@ def _cublas_takes(
     N, K = w.shape
     if is_blocked(x_scale, w, w_scale):
         whole = N % GROUP == K % (4 * GROUP) == 0 and w_scale.shape == (K // GROUP, N // GROUP)
-        return whole and card(x).capability == 90
+        return whole and scale_kind(x_scale) == "group" and card(x).capability == 90
     return N % 16 == K % 16 == x_scale.dim() == w_scale.dim() == 0
 
 

@@ -112,7 +112,8 @@ def _tiled(
     # The weight is the left operand: Hopper's wgmma needs 64 rows there, but only 8 on the right.
     # Programs sweep the weight for 2,048 tokens at a time, which stay in L2.
     BAND: tl.constexpr = 2048 // BM
-    band, within = tl.program_id(0) // (BAND * tl.cdiv(N, BN)), tl.program_id(0) % (BAND * tl.cdiv(N, BN))
+    per_band = BAND * tl.cdiv(N, BN)
+    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(M, BM) - band * BAND, BAND)
     m0, n0 = (band * BAND + within % height) * BM, within // height * BN
     m, n = tl.minimum(m0 + tl.arange(0, BM), M - 1), tl.minimum(n0 + tl.arange(0, BN), N - 1)
@@ -180,12 +181,14 @@ def _add_splits(
 
 
 def _output(
-    x: Tensor, w: Tensor, out_scale: Tensor | None, gated: bool, dtype: torch.dtype
+    x: Tensor, w: Tensor, out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+    out: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """The tensor that a kernel writes, and the scale it applies: it cannot measure one."""
     static = out_scale if scale_kind(out_scale) == "static" else None
-    shape = x.shape[0], w.shape[0] // (1 + gated)
-    return x.new_empty(shape, dtype=dtype if static is None else FP8), static
+    if out is None:
+        out = x.new_empty((len(x), len(w) // (1 + gated)), dtype=dtype if static is None else FP8)
+    return out, static
 
 
 def _finish(out: Tensor, out_scale: Tensor | None) -> Tensor:
@@ -220,9 +223,9 @@ class OneRow:
     def __call__(
         self, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
         bias: Tensor | None, out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
-        strict: bool,
+        strict: bool, out: Tensor | None = None,
     ) -> Tensor:
-        out, static = _output(x, w, out_scale, gated, dtype)
+        out, static = _output(x, w, out_scale, gated, dtype, out)
         launch(
             _one_row, (cdiv(w.shape[0], self.rows),), x, w, out, x_scale, w_scale, bias, static,
             out.shape[1], w.shape[1], _broadcast_strides(w_scale)[1], GATED=gated,
@@ -246,7 +249,8 @@ class Tiled:
 
     def __str__(self) -> str:
         tile = f"m{self.tokens}-n{self.rows}-k{self.k_bytes}-s{self.stages}-w{self.warps}"
-        return f"{'tma' if self.tma else 'tile'}-{tile}" + f"-split{self.splits}" * (self.splits > 1)
+        split = f"-split{self.splits}" * (self.splits > 1)
+        return f"{'tma' if self.tma else 'tile'}-{tile}{split}"
 
     @property
     def shared_bytes(self) -> int:
@@ -255,9 +259,9 @@ class Tiled:
     def __call__(
         self, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
         bias: Tensor | None, out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
-        strict: bool,
+        strict: bool, out: Tensor | None = None,
     ) -> Tensor:
-        out, static = _output(x, w, out_scale, gated, dtype)
+        out, static = _output(x, w, out_scale, gated, dtype, out)
         (M, N), K, size = out.shape, w.shape[1], w.element_size()
         blocked = is_blocked(x_scale, w, w_scale)
         bn, bk = self.rows // (1 + gated), GROUP if blocked else self.k_bytes // size
@@ -266,7 +270,8 @@ class Tiled:
         ws_span = GROUP if w_scale is not None and blocked and w_scale.shape[1] != len(w) else 1
         tiles = [None, None]
         if self.tma:
-            tiles = [TensorDescriptor.from_tensor(t, [n, bk]) for t, n in ((x, self.tokens), (w, bn))]
+            describe = TensorDescriptor.from_tensor
+            tiles = [describe(x, [self.tokens, bk]), describe(w, [bn, bk])]
         ahead = 0
         if M <= 512 and K * size % 16 == 0 and w.data_ptr() % 16 == 0:
             last_span = max(K - (self.splits - 1) * span, 0)

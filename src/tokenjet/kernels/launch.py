@@ -80,7 +80,7 @@ def launch(
     if triton is None:
         raise RuntimeError("tokenjet's CUDA kernels need Triton. Run `pip install triton`.")
     if "PDL" in kernel.arg_names:
-        options["PDL"] = options["launch_pdl"] = first.is_cuda and card(first).has_hopper_features
+        options["PDL"] = options["launch_pdl"] = card(first).has_hopper_features
     if (ahead := _compiled_ahead.get()) is not None:
         ahead.append(kernel.run(first, *args, grid=grid, warmup=True, **options))
     elif first.is_cuda and first.device.index != torch.cuda.current_device():

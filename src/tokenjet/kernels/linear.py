@@ -57,3 +57,33 @@ def _(
     out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
 ) -> Tensor:
     return FP8_LINEAR(x, weight, x_scale, weight_scale, bias, out_scale, gated, dtype, False)
+
+
+@custom_op("tokenjet::linear_into", mutates_args=("out",))
+def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`linear`, written straight into contiguous `out`, such as an all-reduce's buffer."""
+    out.copy_(F.linear(x, weight, bias))
+
+
+@linear_into.register_kernel("cuda")
+def _(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    args = x, weight, None, None, bias, None, False, x.dtype, False
+    LINEAR.choose(*args).run(*args, out)
+
+
+@custom_op("tokenjet::fp8_linear_into", mutates_args=("out",))
+def fp8_linear_into(
+    out: Tensor, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor,
+    bias: Tensor | None,
+) -> None:
+    """`fp8_linear`, written straight into contiguous `out`."""
+    out.copy_(gemm.reference(x, weight, x_scale, weight_scale, bias, None, False, out.dtype, False))
+
+
+@fp8_linear_into.register_kernel("cuda")
+def _(
+    out: Tensor, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor,
+    bias: Tensor | None,
+) -> None:
+    args = x, weight, x_scale, weight_scale, bias, None, False, out.dtype, False
+    FP8_LINEAR.choose(*args).run(*args, out)

@@ -1,4 +1,4 @@
-"""MXFP4 weights: repacked once at load time, so that a kernel unpacks them with a few bit operations.
+"""MXFP4 weights: repacked at load time, so that kernels unpack them with a few bit operations.
 
 A checkpoint has 32 four-bit codes and one exponent byte per block. The packed form has the same
 bits, in the order that a tensor core's threads want them. A tile is 16 rows × 64 inputs: 8 rows

@@ -64,8 +64,8 @@ def prepare_inputs(
     ids = torch.where(token_ids[:live] < 0, last_tokens[row], token_ids[:live])
     hidden[:live], hidden[live:] = embeddings[ids], 0
     positions[:live], positions[live:] = position, 0
-    slots[:, :live] = tables[row, :, position // block_size].t() * block_size + position % block_size
-    slots[:, live:] = -1
+    blocks = tables[row, :, position // block_size].t()
+    slots[:, :live], slots[:, live:] = blocks * block_size + position % block_size, -1
     return hidden, positions, slots
 
 
@@ -102,8 +102,9 @@ def _prepare(
         tl.store(slots + group * tl.num_programs(0) + token, slot)
     tl.store(positions + token, position, token < tokens)
     column = tl.arange(0, BLOCK)
-    values = tl.load(embeddings + token_id.to(tl.int64) * width + column, live & (column < width), 0.0)
-    tl.store(hidden + token.to(tl.int64) * width + column, values, (token < tokens) & (column < width))
+    inside = (token < tokens) & (column < width)
+    values = tl.load(embeddings + token_id.to(tl.int64) * width + column, inside & live, 0.0)
+    tl.store(hidden + token.to(tl.int64) * width + column, values, inside)
 
 
 @prepare_inputs.register_kernel("cuda")

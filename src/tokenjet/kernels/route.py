@@ -18,7 +18,9 @@ from tokenjet.ops import custom_op
 
 
 @custom_op("tokenjet::route")
-def route(logits: Tensor, slots: Tensor | None, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, slots: Tensor | None, count: int, normalize: bool
+) -> tuple[Tensor, Tensor]:
     """The int32 ids and float32 weights, `[tokens, count]`, of the best experts, best first.
 
     Weights are a softmax over the chosen experts if `normalize`, and otherwise over all of them.

@@ -1,0 +1,291 @@
+"""Ragged calls of every kernel. Tests run, compile and validate the same ones."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tokenjet.kernels import (
+    attention_decode,
+    attention_prefill,
+    cutoff,
+    draw,
+    experts,
+    fp8_gemm,
+    gemm,
+    linear,
+    mxfp4,
+    prepare,
+    quantize,
+    rms_norm,
+    rope_cache,
+    route,
+    swiglu,
+)
+from tokenjet.kernels.experts_triton import Grouped
+from tokenjet.kernels.gemm_triton import OneRow, Tiled
+from tokenjet.kernels.quantize import FP8, emit
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+# The error allowed in norm: a few roundings to the result's type.
+TOLERANCE = {F32: 1e-5, F16: 1.5e-3, BF16: 1e-2, FP8: 3e-2}
+
+
+@dataclass(frozen=True)
+class Call:
+    reference: Callable
+    kernel: Callable
+    args: tuple
+    op: object = None
+    tolerance: float = 0.0  # if the inputs' type limits it more than the result's does
+
+    @classmethod
+    def of(cls, op, kernel, *args, tolerance=0.0):
+        return cls(op.reference, kernel, args, op, tolerance)
+
+    @property
+    def uses_fp8(self):
+        scaled = self.op in (quantize.quantize, rms_norm.rms_norm, swiglu.swiglu)
+        return (scaled and self.args[-1] is not None) or any(
+            getattr(arg, "dtype", None) == FP8 for arg in self.args
+        )
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def scale_of(kind, rows, width):
+    if kind in (None, "static"):
+        return None if kind is None else torch.tensor(0.01)
+    return torch.zeros(1 if kind == "token" else math.ceil(width / 128), rows).t()
+
+
+def row_op(name, kind, dtype, width):
+    x, scale = torch.randn(3, width, dtype=dtype), scale_of(kind, 3, width)
+    if name == "quantize":
+        return Call.of(quantize.quantize, quantize.quantize_triton, x, scale)
+    if name == "swiglu":
+        return Call.of(swiglu.swiglu, swiglu.swiglu_triton, torch.cat((x, x.flip(0)), 1), scale)
+    delta = torch.randn_like(x) if name == "add_norm" else None
+    gain = torch.randn(width, dtype=dtype)
+    return Call.of(rms_norm.rms_norm, rms_norm.rms_norm_triton, x, delta, gain, 1e-5, scale)
+
+
+def fp8_operands(x, w, scales):
+    """`x` and `w` in FP8, and their scales, which differ from row to row and block to block."""
+    (M, K), N = x.shape, len(w)
+    shapes = {
+        "tensor": ((), ()),
+        "row": ((M, 1), (1, N)),
+        "block": ((M, math.ceil(K / 128)), (math.ceil(K / 128), math.ceil(N / 128))),
+        "row-block": ((M, math.ceil(K / 128)), (math.ceil(K / 128), N)),
+    }[scales]
+    return x.to(FP8), w.to(FP8), *(torch.rand(shape) * 0.5 + 0.25 for shape in shapes)
+
+
+def gemm_args(M, N, K, dtype=BF16, scales=None, gated=False, out=None, strict=False):
+    x, w = torch.randn(M, K), torch.randn(N, K) * 4 / math.sqrt(K)
+    operands = fp8_operands(x, w, scales) if scales else (x.to(dtype), w.to(dtype), None, None)
+    return *operands, torch.randn(N, dtype=dtype), scale_of(out, M, N // 2), gated, dtype, strict
+
+
+def gemm_call(tactic, *sizes, **options):
+    tolerance = 1e-3 if options.get("scales") else 0.0  # FP8 tensor cores add in about 14 bits
+    return Call(gemm.reference, tactic, gemm_args(*sizes, **options), tolerance=tolerance)
+
+
+def paged(lengths, kv_heads, size, block_size, dtype):
+    """A cache of NaN but for these sequences' tokens, and their shuffled rows and blocks."""
+    width = math.ceil(max(lengths) / block_size)
+    tables = torch.randperm(len(lengths) * width).view(-1, width).int()
+    cache = torch.full((tables.numel(), kv_heads, 2, block_size, size), math.nan)
+    rows = torch.randperm(len(lengths)).int()
+    for row, length in zip(rows, lengths, strict=True):
+        at = torch.arange(length)
+        cache[tables[row, at // block_size], :, :, at % block_size] = torch.randn(
+            length, kv_heads, 2, size
+        )
+    return cache.to(dtype), tables, rows
+
+
+def attention_call(
+    counts, lengths, heads, size, dtype=BF16, *, block=16, window=0, sinks=False, fp8=False, splits=1
+):
+    (q_heads, kv_heads), offsets = heads, [0, *itertools.accumulate(counts)]
+    cache, tables, rows = paged(lengths, kv_heads, size, block, FP8 if fp8 else dtype)
+    qkv = torch.randn(offsets[-1] + 3, q_heads + 2 * kv_heads, size, dtype=dtype)
+    qkv[offsets[-1] :] = math.nan  # padding
+    for row, length, first, end in zip(rows, lengths, offsets, offsets[1:], strict=False):
+        at = torch.arange(max(length - (end - first), 0), length)
+        if length:
+            cached = cache.to(dtype)[tables[row, at // block], :, :, at % block]
+            qkv[first:end, q_heads:] = cached.transpose(1, 2).flatten(1, 2)
+    out = torch.zeros(len(qkv), q_heads * size).to(FP8 if fp8 else dtype)
+    logits = torch.randn(q_heads, dtype=dtype) * 2 if sinks else None
+    args = qkv.flatten(1), cache, tables, rows, ints(lengths), out, logits
+    args += torch.tensor(0.005) if fp8 else None, window, 0.7, 1.3
+    if max(counts) == 1:
+        op, kernel = attention_decode.decode_attention, attention_decode.decode_attention_triton
+        return Call.of(op, kernel, *args, ints([64]), splits)
+    op, kernel = attention_prefill.prefill_attention, attention_prefill.prefill_attention_triton
+    return Call.of(op, kernel, *args, ints(offsets), counts.count(1))
+
+
+def rope_call(heads, size, dtype, norm, cache_dtype=None):
+    qkv = torch.randn(5, (heads[0] + 2 * heads[1]) * size, dtype=dtype)
+    cache = torch.zeros(4, heads[1], 2, 8, size).to(cache_dtype or dtype)
+    norms = [torch.randn(size, dtype=dtype) if norm else None for _ in "qk"]
+    places = ints([3, 9, 0, 0, 1]), ints([11, 0, 24, -1, 7])
+    args = qkv, cache, *places, torch.randn(10, size), *norms, 1e-6, 0.5, 0.002
+    tolerance = TOLERANCE[cache.dtype]
+    return Call.of(rope_cache.rope_cache, rope_cache.rope_cache_triton, *args, tolerance=tolerance)
+
+
+def prepare_call():
+    state = torch.randint(40, (6, 20), dtype=torch.int32)
+    steps = ints([-1, 7, 3, 4, 5, -1, -1]), ints([4, 0, 2, 5]), ints([9, 1, 14, 0])
+    rest = state[:, 0], state[:, 8:].unflatten(1, (2, 6)), torch.randn(40, 72, dtype=BF16), 4
+    offsets = ints([0, 1, 2, 5, 5])
+    return Call.of(prepare.prepare_inputs, prepare.prepare_inputs_triton, *steps, offsets, *rest)
+
+
+def write_call():
+    pairs = torch.stack((torch.randperm(3000), torch.arange(3000)), 1).int()
+    state = torch.zeros(30, 100, dtype=torch.int32)
+    return Call.of(prepare.write_cells, prepare.write_cells_triton, state, pairs, ints([5, 2600]))
+
+
+def draw_call(vocab, dtype):
+    state = torch.randint(-(2**31), 2**31, (6, 8), dtype=torch.int32)
+    temperatures = state[:, 1].view(F32).copy_(torch.tensor([0, 0.7, 1, 2, 1e-6, 1]))
+    logits, cutoffs = torch.randn(5, vocab, dtype=dtype), torch.tensor([1.5, *[-math.inf] * 4])
+    places = ints([5, 0, 3, 1, 4]), ints([1, 7, 900, 4, 4])
+    last = torch.zeros_like(state)[:, 0]
+    args = logits, cutoffs, *places, temperatures, state[:, 5:7], last
+    return Call.of(draw.draw_tokens, draw.draw_tokens_triton, *args)
+
+
+def cutoff_call(vocab, dtype):
+    """Any cutoff between the same two logits is right, so the results are the tokens kept."""
+    settings = torch.tensor(
+        [
+            [1, 0, 0, 1],
+            [0, 0.1, 5, 0.5],
+            [1, 0, 1, 1],
+            [0.8, 0, 50, 0.9],
+            [1.5, 0, 0, 0.3],
+            [0.7, 0.05, 0, 1],
+            [1, 0.01, 200, 0.8],
+            [1, 0, 0, 1e-9],
+            [1, 0, 7, 1],
+        ]
+    )
+    logits = (torch.randn(len(settings), vocab) * 2).to(dtype)
+    logits[0, 3:] = logits[4, ::2] = -math.inf
+    args = logits, torch.arange(len(settings), dtype=torch.int32).flip(0), settings
+
+    def kept(find, logits, *rest):
+        return (logits.float() >= find(logits, *rest)[:, None]) & logits.isfinite()
+
+    reference, kernel = cutoff.find_cutoffs.reference, cutoff.find_cutoffs_triton
+    return Call(partial(kept, reference), partial(kept, kernel), args, cutoff.find_cutoffs)
+
+
+def route_call(count, chosen, normalize):
+    logits, slots = torch.randn(7, count).round(decimals=1).to(BF16), ints([0, 3, 1, 8, 9, -1, -1])
+    return Call.of(route.route, route.route_triton, logits, slots, chosen, normalize)
+
+
+def expert_weights(form, count, rows, columns, dtype):
+    if form == "mxfp4":
+        blocks = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
+        exponents = torch.randint(118, 123, (count, rows, columns // 32), dtype=torch.uint8)
+        packed = map(torch.stack, zip(*map(mxfp4.pack, blocks, exponents), strict=True))
+        return *packed, torch.randn(count, rows, dtype=dtype)
+    weight = torch.randn(count * rows, columns) / math.sqrt(columns)
+    scale = None if form == "plain" else scale_of(form, count * rows, columns)
+    weight = emit(weight, scale, dtype).view(count, rows, columns)
+    return weight, None if scale is None else scale.contiguous().view(count, rows, -1), None, None
+
+
+def experts_args(form, tokens, width=160, inner=96, count=6, chosen=2, dtype=BF16, skew=3.0):
+    """With skew, the first expert gets nearly every token and the last gets none."""
+    logits = torch.randn(tokens, count) + skew * torch.linspace(1, -1, count) ** 5 * 3
+    slots = torch.arange(tokens, dtype=torch.int32).flip(0) - int(tokens > 2)
+    ids, weights = route.route.reference(logits, slots, chosen, True)
+    up = expert_weights(form, count, 2 * inner, width, dtype)
+    down = expert_weights(form, count, width, inner, dtype)
+    limit = 1.5 if form == "mxfp4" else 0.0
+    return torch.randn(tokens, width, dtype=dtype), ids, weights, *up, *down, limit
+
+
+def experts_call(tactic, *sizes, **options):
+    return Call.of(experts.experts, tactic, *experts_args(*sizes, **options))
+
+
+def op_calls():
+    """The ops that only choose a tactic, and so have no kernel of their own."""
+    x, w, _, _, bias, *_ = gemm_args(5, 48, 64)
+    a, b, *scales, _, out_scale, _, _, _ = gemm_args(5, 48, 64, scales="row", out="token")
+    out = torch.zeros(5, 48, dtype=BF16)
+    return [
+        (linear.linear, (x, w, bias, True)),
+        (linear.linear_into, (out, x, w, bias)),
+        (linear.fp8_linear, (a, b, *scales, bias, out_scale, True, BF16)),
+        (linear.fp8_linear_into, (out, a, b, *scales, bias)),
+        (fp8_gemm.scaled_mm, (a, b.t(), *scales, bias)),
+    ]
+
+
+_ROW, _TILE, _SPLIT = OneRow(4, 256, 4), Tiled(16, 128, 128, 3), Tiled(32, 64, 128, 3, splits=2)
+_TMA = Tiled(64, 128, 128, 3, tma=True)
+_DECODES = [1] * 5, [333, 130, 17, 1, 0]
+_MIXED = [1, 1, 70, 2, 150], [90, 1, 70, 41, 283]
+_p = partial
+CASES = {
+    "norm": _p(row_op, "norm", None, F32, 100),
+    "add-norm": _p(row_op, "add_norm", None, BF16, 2880),
+    "add-norm-static": _p(row_op, "add_norm", "static", BF16, 576),
+    "add-norm-group": _p(row_op, "add_norm", "group", F16, 320),
+    "swiglu": _p(row_op, "swiglu", None, BF16, 2200),
+    "swiglu-token": _p(row_op, "swiglu", "token", BF16, 2200),
+    "quantize-group": _p(row_op, "quantize", "group", F32, 2200),
+    "row": _p(gemm_call, _ROW, 1, 50, 300),
+    "row-gated": _p(gemm_call, _ROW, 1, 54, 304, F16, gated=True),
+    "row-fp8": _p(gemm_call, _ROW, 1, 54, 304, scales="row", gated=True, out="static"),
+    "any-float32": _p(gemm_call, gemm.ANY_SHAPE, 37, 150, 100, F32),
+    "tile-gated": _p(gemm_call, _TILE, 19, 176, 208, gated=True),
+    "tile-split": _p(gemm_call, _SPLIT, 5, 80, 336),
+    "tile-fp8-strict": _p(gemm_call, _SPLIT, 5, 80, 336, F32, "tensor", strict=True),
+    "tile-fp8-gated": _p(gemm_call, _TILE, 9, 288, 144, scales="row", gated=True, out="token"),
+    "tile-fp8-block": _p(gemm_call, _TILE, 9, 320, 336, scales="block", gated=True, out="group"),
+    "tile-fp8-row-block": _p(gemm_call, _SPLIT, 9, 80, 336, scales="row-block"),
+    "tma-gated": _p(gemm_call, _TMA, 70, 176, 208, gated=True),
+    "tma-fp8": _p(gemm_call, _TMA, 70, 160, 208, scales="tensor", gated=True, out="static"),
+    "rope": _p(rope_call, (9, 3), 80, F32, False),
+    "rope-norm": _p(rope_call, (16, 8), 128, BF16, True),
+    "rope-fp8": _p(rope_call, (4, 2), 64, BF16, True, FP8),
+    "decode": _p(attention_call, *_DECODES, (8, 2), 128),
+    "decode-split": _p(attention_call, *_DECODES, (7, 1), 80, F32, block=5, sinks=True, splits=4),
+    "decode-window": _p(attention_call, *_DECODES, (8, 1), 64, window=128, sinks=True, splits=2),
+    "decode-fp8": _p(attention_call, *_DECODES, (4, 2), 128, fp8=True, splits=16),
+    "prefill": _p(attention_call, *_MIXED, (4, 2), 128),
+    "prefill-odd": _p(attention_call, *_MIXED, (3, 1), 80, F32, block=5, sinks=True),
+    "prefill-window": _p(attention_call, *_MIXED, (8, 1), 64, F16, window=40, sinks=True),
+    "prefill-fp8": _p(attention_call, *_MIXED, (4, 1), 128, fp8=True),
+    "prepare": prepare_call,
+    "write": write_call,
+    "draw": _p(draw_call, 9001, BF16),
+    "cutoff": _p(cutoff_call, 9008, BF16),
+    "cutoff-float32": _p(cutoff_call, 777, F32),
+    "route": _p(route_call, 32, 4, True),
+    "route-all": _p(route_call, 6, 2, False),
+    "experts-few": _p(experts_call, Grouped(1, 64, 128, 3), "mxfp4", 3),
+    "experts-mxfp4": _p(experts_call, Grouped(32, 128, 64, 3, sizes=2), "mxfp4", 75),
+    "experts-float32": _p(experts_call, experts.TACTICS[0].run, "plain", 40, 72, 40, dtype=F32),
+    "experts-fp8": _p(experts_call, Grouped(16, 64, 256, 3), "group", 20, 272, 144),
+}

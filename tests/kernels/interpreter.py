@@ -1,0 +1,90 @@
+"""Fill the gaps in Triton 3.6's interpreter: bfloat16, FP8 rounding, and inline PTX."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from tokenjet.kernels import launch
+
+H100 = launch.Card(90, 132, 232448)
+_TORCH = {
+    "fp32": (torch.float32, np.int32),
+    "fp16": (torch.float16, np.int16),
+    "bf16": (torch.bfloat16, np.int16),
+    "fp8e4nv": (torch.float8_e4m3fn, np.int8),
+}
+
+
+def _convert(data, source, target, rounding=None):
+    bits = torch.from_numpy(np.array(data, order="C").view(_TORCH[source.name][1]))
+    values = bits.view(_TORCH[source.name][0]).float().to(_TORCH[target.name][0])
+    return values.view(getattr(torch, _TORCH[target.name][1].__name__)).numpy()
+
+
+def _wide(data, dtype):
+    return _convert(data, dtype, tl.float32).view(np.float32)
+
+
+def _dot(self, a, b, acc, *precision):
+    product = _wide(a.data, a.dtype.scalar) @ _wide(b.data, b.dtype.scalar)
+    return interpreter.TensorHandle(product + acc.data, acc.dtype.scalar)
+
+
+def _fma_bf16x2(*registers):
+    a, b, c = (_wide(np.array(r, np.uint32, ndmin=1).view(np.uint16), tl.bfloat16) for r in registers)
+    return _convert(a * b + c[0], tl.float32, tl.bfloat16).view(np.uint32)
+
+
+_PTX = {
+    "and.b32": np.bitwise_and,
+    "or.b32": np.bitwise_or,
+    "shl.b32": np.left_shift,
+    "shr.b32": np.right_shift,
+    "mov.b32": lambda a: a,
+    "fma.rn.bf16x2": _fma_bf16x2,
+}
+
+
+def _inline_asm(self, asm, constraints, values, types, pure, pack):
+    """Run the PTX on registers of two 16-bit elements. Waits and prefetches change no result."""
+    outputs, registers = constraints.count("="), {}
+    if pure:
+        for i, value in enumerate(values, outputs):
+            registers[f"${i}"] = value.data.flatten().view(np.uint32)
+        for name, operands in re.findall(r"^\s*([a-z][\w.]+) (.*);", asm, re.MULTILINE):
+            target, *sources = operands.split(", ")
+            sources = [registers[s] if s in registers else np.uint32(int(s, 0)) for s in sources]
+            registers[target] = _PTX[name](*sources)
+
+    def result(i):
+        if not pure:
+            return interpreter.TensorHandle(np.zeros(1, np.int32), tl.int32)
+        data = registers[f"${i}"].view(np.uint16).reshape(values[0].data.shape)
+        return interpreter.TensorHandle(data, tl.bfloat16)
+
+    return SimpleNamespace(get_result=result)
+
+
+def install(monkeypatch):
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):  # NumPy 2.4 no longer takes int() of a 1-element array
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def bf16(self, value):
+        data = _convert(np.float32([value]), tl.float32, tl.bfloat16).view(np.uint16)
+        return interpreter.TensorHandle(data, tl.bfloat16)
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
+    monkeypatch.setattr(interpreter, "_convert_float", _convert)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "get_bf16", bf16, raising=False)
+    monkeypatch.setattr(launch, "_describe", lambda device: H100)
+    for name in ("gdc_wait", "gdc_launch_dependents"):
+        monkeypatch.setattr(launch, name, lambda: None)
