@@ -10,17 +10,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tokenjet.graphs.marks import is_eager_op
+
 UNWRITTEN = 111
 
 
-class SimulatedGraph(TorchDispatchMode):
+class SimulatedGraph:
     def __init__(self):
-        super().__init__()
         self.launches = []
         self.memory = []
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+    # A capture error blames no frame with such a name.
+    def __torch_record__(self, op, args, kwargs):
         schema = op._schema
         if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
             raise RuntimeError("operation not permitted when stream is capturing")
@@ -52,8 +53,9 @@ class SimulatedGraph(TorchDispatchMode):
                     output.copy_(value)
 
 
-class SimulatedRecorder:
+class SimulatedRecorder(TorchDispatchMode):
     def __init__(self, device):
+        super().__init__()
         self.device = device
         self.graphs = []
         self.open = None
@@ -64,18 +66,23 @@ class SimulatedRecorder:
 
     @contextmanager
     def session(self):
-        try:
+        with self:
             yield
-        finally:
-            if self.open is not None:
-                self.end()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if self.open is None:
+            return op(*args, **kwargs)
+        if is_eager_op(op):  # Its kernel may end the capture, so it is not one launch.
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        return self.open.__torch_record__(op, args, kwargs)
 
     def begin(self):
-        self.open = SimulatedGraph().__enter__()
+        self.open = SimulatedGraph()
 
     def end(self):
         graph, self.open = self.open, None
-        graph.__exit__(None, None, None)
         self.graphs.append(graph)
         return graph if graph.launches else None
 

@@ -100,19 +100,18 @@ def test_methods_nesting_and_empty_pieces(pool, device):
     assert graph.output.tolist() == x.tolist() == [3, 3]
 
 
-@pytest.mark.gpu
-def test_an_eager_custom_op_is_stepped_around_on_both_routes():
+def test_an_eager_custom_op_is_stepped_around_on_both_routes(pool, device):
     @graphs.eager
     @ops.custom_op("test_pool::add_max", mutates_args=["x"])
     def add_max(x: Tensor) -> None:
-        raise AssertionError("the CUDA kernel was registered")
+        raise AssertionError("another kernel was registered")
 
-    @add_max.register_kernel("cuda")
+    @add_max.register_kernel(device.type)
     def _(x):
         x.add_(x.max().item())
 
-    x = torch.ones(2, device="cuda")
-    graph = graphs.GraphPool().capture(lambda: (add_max(x), torch.ops.test_pool.add_max(x)))
+    x = torch.ones(2, device=device)
+    graph = pool.capture(lambda: (add_max(x), torch.ops.test_pool.add_max(x)))
     graph.replay()
     assert x.tolist() == [4, 4]
 

@@ -1,11 +1,13 @@
 """The `tokenjet` command. A command imports what it needs when it runs, so help is quick."""
 
 from tokenjet.cli.app import app, bench, main
+from tokenjet.cli.bench_ops import bench_ops
 from tokenjet.cli.chat import chat
 from tokenjet.cli.generate import generate
 
 app.command()(generate)
 app.command()(chat)
+bench.command("ops")(bench_ops)
 app.add_typer(bench, name="bench")
 
 __all__ = ["main"]

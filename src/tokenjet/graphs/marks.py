@@ -61,7 +61,7 @@ def eager(fn: F) -> F:
         mark = Mark(fn, getattr(fn, "__qualname__", repr(fn)), _returns_none(fn))
         # Only an operator can stay opaque inside a traced graph, so a function splits the graph.
         # Unlike `torch.compiler.disable`, this imports Dynamo only when it is called.
-        traced = torch._disable_dynamo(mark.__call__)
+        traced = torch._disable_dynamo(lambda *args, **kwargs: mark(*args, **kwargs))
     tracing, active = torch.compiler.is_dynamo_compiling, ACTIVE.get
 
     @functools.wraps(fn, updated=())

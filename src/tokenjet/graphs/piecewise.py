@@ -1,6 +1,5 @@
 """Runs a callable through graphs captured for a list of token counts."""
 
-import bisect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from tokenjet.graphs.padding import cut, fill, next_count, sorted_counts
 from tokenjet.graphs.pool import Graph, GraphPool
 from tokenjet.graphs.weak import same_view
 from tokenjet.ops.capture import Recorder
@@ -63,7 +63,7 @@ class PiecewiseGraph(Generic[R]):
             if not self._graphs:
                 self.capture(*args, **kwargs)
             self._check(arguments, dims)
-            count = self.token_counts[bisect.bisect_left(self.token_counts, tokens)]
+            count = next_count(self.token_counts, tokens)
             buffers = self._sized(dims, count)
             for name, dim in dims.items():
                 fill(buffers[name], arguments[name], dim, self._pad_values.get(name, 0))
@@ -196,30 +196,6 @@ class PiecewiseGraph(Generic[R]):
                     "which differs from the captured one in more than its token count. "
                     "Call capture() again, or use another PiecewiseGraph."
                 )
-
-
-def sorted_counts(token_counts: Iterable[int]) -> tuple[int, ...]:
-    counts = list(token_counts)
-    if not counts or not all(isinstance(count, int) and count > 0 for count in counts):
-        raise ValueError(f"token_counts must be positive integers, but got {counts}.")
-    return tuple(sorted(set(counts)))
-
-
-def fill(buffer: Tensor, tensor: Tensor, dim: int, pad_value: float) -> None:
-    """Copies `tensor` to the front of `buffer`, and overwrites the rows of earlier calls."""
-    tokens, count = tensor.size(dim), buffer.size(dim)
-    if tokens == count:
-        buffer.copy_(tensor)
-    else:
-        buffer.narrow(dim, 0, tokens).copy_(tensor)
-        buffer.narrow(dim, tokens, count - tokens).fill_(pad_value)
-
-
-def cut(tensor: Tensor, dims: list[int], tokens: int) -> Tensor:
-    """Drops the padding rows."""
-    for dim in dims:
-        tensor = tensor.narrow(dim, 0, tokens)
-    return tensor
 
 
 def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

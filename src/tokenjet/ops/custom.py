@@ -107,6 +107,7 @@ class CustomOp(Generic[P, R]):
 
     def _bind(self) -> None:
         self._cpu, self._cuda = self._prepare("cpu"), self._prepare("cuda")
+        self._one_kernel = list(self._kernels) == [None]
 
     def _prepare(self, device: str) -> Kernel:
         if device not in self._kernels and None not in self._kernels:
@@ -194,7 +195,8 @@ def _module(fn: Kernel | None) -> str | None:
 def _parse_devices(op: str, device_types: DeviceTypes) -> list[str | None]:
     if device_types is None:
         return [None]
-    names = [device_types] if isinstance(device_types, str) else list(device_types)
+    several = isinstance(device_types, Iterable) and not isinstance(device_types, str)
+    names: list[Any] = list(device_types) if several else [device_types]
     if not names or not all(map(_is_device_type, names)):
         raise ValueError(
             f"{op} got device_types={device_types!r}. Give a device type such as 'cpu' or "
@@ -233,7 +235,7 @@ def custom_op(
                     f"{name} has the keyword-only tensor {argument.name!r}, which PyTorch "
                     "cannot trace. Move it before the `*`."
                 )
-        op = _OPS.get(name)
+        op: Any = _OPS.get(name)
         if op is None:
             op = type("CustomOp", (CustomOp,), {})(name)
         elif op.reference.__module__ != fn.__module__ and (

@@ -26,7 +26,6 @@ def _all_on_cpu(tensors: list[torch.Tensor]) -> bool:
 
 # The prefix keeps these clear of the op's own parameter names.
 _NAMES = {
-    "_tj_type": type,
     "_tj_Tensor": torch.Tensor,
     "_tj_Parameter": torch.nn.Parameter,
     "_tj_is_plain_list": _is_plain_list,
@@ -53,7 +52,7 @@ def __call__(_tj_self, /, {parameters}):
         or not ({plain})
     ):
         return _tj_self.overload({arguments})
-    if not (_tj_grad_enabled() and {requires_grad}):
+    if not (_tj_grad_enabled() and ({requires_grad})):
         if {on_cuda}:
             return _tj_self._cuda({arguments})
         if {on_cpu}:
@@ -77,15 +76,17 @@ def write_entry(signature: inspect.Signature, schema: torch._C.FunctionSchema) -
             parameters.append(f"{name}=_tj_default_{name}")
         arguments.append(f"{name}={name}" if by_keyword else name)
 
-    tensors, required, plain, on_cpu = [], [], [], []
+    required, plain, on_cpu, requires_grad = [], [], [], []
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         if "Tensor" not in kind:
             continue
-        tensors.append(name)
         if kind == "Tensor":
             required.append(name)
-        is_plain = f"_tj_type({name}) is _tj_Tensor or _tj_type({name}) is _tj_Parameter"
+            requires_grad.append(f"{name}.requires_grad")
+        else:
+            requires_grad.append(f"_tj_any_requires_grad({name})")
+        is_plain = f"{name}.__class__ is _tj_Tensor or {name}.__class__ is _tj_Parameter"
         is_cpu = f"{name}.is_cpu"
         if "List" in kind:
             is_plain, is_cpu = f"_tj_is_plain_list({name})", f"_tj_all_on_cpu({name})"
@@ -93,14 +94,16 @@ def write_entry(signature: inspect.Signature, schema: torch._C.FunctionSchema) -
         plain.append(f"({absent}{is_plain})")
         on_cpu.append(f"({absent}{is_cpu})")
 
-    # Without a required tensor the device takes a search, which `_run` does.
+    # A tensor on a GPU outranks those on the CPU, so a call is on the CPU only if all are, or if
+    # the choice makes no difference. Without a required tensor, `_run` searches for the device.
+    all_on_cpu = f"(_tj_self._one_kernel or {' and '.join(on_cpu)})"
     source = _SOURCE.format(
         parameters=", ".join(parameters),
         arguments=", ".join(arguments),
         plain=" and ".join(plain) or "True",
-        requires_grad=f"_tj_any_requires_grad({', '.join(tensors)})",
+        requires_grad=" or ".join(requires_grad) or "False",
         on_cuda=f"{required[0]}.is_cuda" if required else "False",
-        on_cpu=" and ".join(on_cpu) if required else "False",
+        on_cpu=f"{required[0]}.is_cpu and {all_on_cpu}" if required else "False",
     )
     exec(compile(source, f"<entry of {schema.name}>", "exec"), names)
     entry: Any = names["__call__"]

@@ -51,7 +51,7 @@ def _describe_tensor(tensor: Tensor, dynamic_dim: int | None) -> str:
     sizes = ",".join("*" if d == dynamic_dim else str(n) for d, n in enumerate(tensor.shape))
     # Raw strides can depend on the dynamic size, so the layout is their order and any gaps.
     static = [d for d, n in enumerate(tensor.shape) if d != dynamic_dim and n > 1]
-    order = sorted(static, key=lambda d: -tensor.stride(d))
+    order = sorted(static, key=lambda d: -tensor.stride()[d])
     layout = "" if order == static else "/" + ",".join(map(str, order))
     if dynamic_dim is None:
         strided = span(tensor) != tensor.numel()

@@ -190,7 +190,7 @@ def _resize(tensor: Tensor, dim: int, size: int) -> Tensor:
         raise ValueError(f"Cannot tune on an empty example {list(tensor.shape)}. Give it a row.")
     shape = list(tensor.shape)
     shape[dim] = size
-    order = sorted(range(tensor.dim()), key=lambda d: -tensor.stride(d))
+    order = sorted(range(tensor.dim()), key=lambda d: -tensor.stride()[d])
     resized = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
     rows = torch.arange(size, device=tensor.device) % tensor.size(dim)
     return resized.copy_(tensor.detach().index_select(dim, rows))
