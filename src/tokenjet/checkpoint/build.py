@@ -12,6 +12,8 @@ from tokenjet.layers.rope import rope_table
 from tokenjet.models.decoder import Decoder, Layer
 from tokenjet.models.families import FAMILIES
 
+_TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 def _norm(loader: Loader, name: str) -> Norm:
     return Norm(loader.tensor(f"{name}.weight", loader.shape.hidden_size), loader.shape.norm_eps)
@@ -59,12 +61,25 @@ def _mlp(loader: Loader, index: int) -> MLP | Mixture:
     )
 
 
+def _is_tied(loader: Loader) -> bool:
+    """As in transformers, a stored head that differs from the embeddings overrides the config."""
+    shape, files = loader.shape, loader.files
+    if not (shape.tied_embeddings and _TABLE in files and _HEAD in files):
+        return shape.tied_embeddings
+    # The softmax trains every row of a head, so a few rows tell, and the rest need not be read.
+    rows = range(min(shape.vocab_size, 256))
+    table, head = (files.find(n, (shape.vocab_size, shape.hidden_size)) for n in (_TABLE, _HEAD))
+    return table.read(rows).float().equal(head.read(rows).float())
+
+
 def build_decoder(loader: Loader, max_len: int) -> Decoder:
     """The model, for positions below `max_len`. Its weights arrive as `loader` reads them."""
     shape = loader.shape
     cos_sin = rope_table(shape.rope, shape.head_size, max_len, loader.device)
-    embeddings = loader.tensor("model.embed_tokens.weight", shape.vocab_size, shape.hidden_size)
-    if shape.tied_embeddings:
+    tied = _is_tied(loader)
+    name = _HEAD if tied and _HEAD in loader.files and _TABLE not in loader.files else _TABLE
+    embeddings = loader.tensor(name, shape.vocab_size, shape.hidden_size)
+    if tied:
         lm_head = Linear(embeddings, None, loader.dtype)
     else:
         rows = {"lm_head": shape.vocab_size}

@@ -79,7 +79,8 @@ def _load_stacked(
     """One tensor for all experts."""
     transposed = traits.interleaved_experts
     alternating = transposed and gated
-    if f"{name}_blocks" in loader.files:
+    packed = loader.shape.quantization == "mxfp4" and name not in loader.files
+    if packed or f"{name}_blocks" in loader.files:
         stack = _load_mxfp4(loader, name, count, rows, columns, alternating)
     else:
         stored = loader.find_plain(

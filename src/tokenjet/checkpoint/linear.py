@@ -61,7 +61,8 @@ def find_projection(loader: Loader, name: str, rows: int, columns: int) -> Proje
         )
     scale = read_scale(stored)
     static = files.first(f"{name}.input_scale")
-    input_scale = None if static is None else float(read_scale(static).max())
+    # Calibration leaves 0 on a layer that it never reached. Such a layer measures its inputs.
+    input_scale = None if static is None else float(read_scale(static).max()) or None
     return Projection(weight, scale if scale.dim() == 2 else scale.view(-1, 1), input_scale)
 
 

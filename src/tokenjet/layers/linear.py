@@ -44,6 +44,7 @@ class Linear:
             return y if out_scale is None else quantize(y, out_scale)
         if scale is None:
             scale = self.scale_for(values.shape[0])
+            assert scale is not None
             values = quantize(values, scale)
         return fp8_linear(
             values,
