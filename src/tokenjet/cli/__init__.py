@@ -2,12 +2,16 @@
 
 from tokenjet.cli.app import app, bench, main
 from tokenjet.cli.bench_ops import bench_ops
+from tokenjet.cli.bench_serve import bench_serve
 from tokenjet.cli.chat import chat
 from tokenjet.cli.generate import generate
+from tokenjet.cli.serve import serve
 
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 bench.command("ops")(bench_ops)
+bench.command("serve")(bench_serve)
 app.add_typer(bench, name="bench")
 
 __all__ = ["main"]

@@ -1,0 +1,54 @@
+"""What passes between the step loop's process and its parent: typed MessagePack, in frames."""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from tokenjet.core.messages import StepUpdate
+from tokenjet.core.step import Limits
+
+T = TypeVar("T")
+
+_LENGTH_BYTES = 8
+
+
+class Ready(msgspec.Struct, tag=True):
+    limits: Limits
+
+
+class Stepped(msgspec.Struct, tag=True, gc=False):
+    update: StepUpdate
+    at: float  # time.monotonic(), which a machine's processes share
+    commands_read: int  # since the start
+    busy: bool  # another step follows, even if no command does
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+
+
+Report = Ready | Stepped | Failed
+
+
+def frame(message: object) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
+
+
+class FrameReader(Generic[T]):
+    """Takes bytes as they arrive, cut anywhere, and returns the messages that they complete."""
+
+    def __init__(self, kind: object) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[T]:
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= _LENGTH_BYTES:
+            end = _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])
+            if len(buffer) < end:
+                break
+            messages.append(self._decode(buffer[_LENGTH_BYTES:end]))
+            del buffer[:end]
+        return messages

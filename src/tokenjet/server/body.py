@@ -1,0 +1,76 @@
+"""A request's body: read within the limits, and decoded into its fields."""
+
+import asyncio
+import re
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from tokenjet.core.errors import RequestError
+from tokenjet.server import limits
+from tokenjet.server.errors import HttpError
+from tokenjet.server.fields import Fields
+
+F = TypeVar("F", bound=Fields)
+
+_PATH = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+async def read_body(request: web.Request, share: limits.Share) -> bytearray:
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise HttpError(415, "The body has a Content-Encoding. Send it uncompressed.")
+    body = bytearray()
+    try:
+        while max(len(body), request.content_length or 0) <= limits.BODY_BYTES:
+            if request.content.at_eof():
+                return body
+            async with asyncio.timeout(limits.BODY_IDLE_SECONDS):
+                piece = await request.content.readany()
+            share.grow(num_bytes=len(piece))
+            body += piece
+    except TimeoutError:
+        message = f"No more of the body came for {limits.BODY_IDLE_SECONDS} s. Send it again."
+        raise HttpError(408, message) from None
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        raise HttpError(400, "The body was cut short or badly framed. Send it again.") from None
+    raise HttpError(
+        413, f"The body is over the limit of {limits.BODY_BYTES:,} bytes. Send less at a time."
+    )
+
+
+def decode_body(body: bytearray, kind: type[F]) -> F:
+    _check_structure(body)
+    try:
+        return msgspec.json.decode(body, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        if match := _PATH.fullmatch(str(error)):
+            param = match[2].removesuffix("[...]")
+            raise RequestError(f"{param} is invalid: {match[1]}.", param) from None
+        raise RequestError(f"The body must be a JSON object: {error}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def _check_structure(body: bytearray) -> None:
+    """Before decoding, which holds the GIL, and takes 30 times the bytes of a list of lists."""
+    if body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    changes = _DEPTH_CHANGE[marks[~in_string]]
+    if (count := np.count_nonzero(changes > 0)) > limits.JSON_CONTAINERS:
+        raise RequestError(
+            f"The body has {count:,} objects and arrays, and the limit is "
+            f"{limits.JSON_CONTAINERS:,}. Send less at a time."
+        )
+    if (depth := changes.cumsum(dtype=np.int32).max(initial=0)) > limits.JSON_DEPTH:
+        raise RequestError(
+            f"The body nests {depth:,} levels, and the limit is {limits.JSON_DEPTH}. Flatten it."
+        )

@@ -1,0 +1,141 @@
+"""The server's life: start the engine, listen, and stop on a signal or on the engine's death."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+from typing import Any
+
+import uvloop
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from tokenjet.core.errors import EngineError
+from tokenjet.core.settings import EngineSettings
+from tokenjet.engine.remote import RemoteEngine
+from tokenjet.engine.start import log_to_stderr
+from tokenjet.server.orders import ModelText
+from tokenjet.server.routes import Api
+from tokenjet.server.settings import ServerSettings
+from tokenjet.server.sockets import allow_many_connections, bind, url_of
+from tokenjet.server.tokenizer import BoundedTokenizer
+from tokenjet.source import open_model
+from tokenjet.text import ChatFormat
+
+logger = logging.getLogger("tokenjet")
+
+_BACKLOG = 4096
+_LINGER_SECONDS = 2.0  # after a failure, for /health to tell of it
+_LAST_WRITES_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_SWITCH_SECONDS = 0.0005  # the event loop waits this long for the GIL each time a thread has it
+
+
+def run(engine_settings: EngineSettings, settings: ServerSettings) -> int:
+    """Serves until a signal, whose number it returns. Raises `EngineError` if the engine fails."""
+    log_to_stderr()
+    allow_many_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with bind(settings.host, settings.port) as bound:
+        return uvloop.run(_Life(engine_settings, settings, bound).run())
+
+
+class _Life:
+    def __init__(
+        self, engine_settings: EngineSettings, settings: ServerSettings, bound: socket.socket
+    ) -> None:
+        self._engine_settings = engine_settings
+        self._settings = settings
+        self._bound = bound
+        self._signals: asyncio.Queue[int] = asyncio.Queue()
+
+    async def run(self) -> int:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        signalled = asyncio.ensure_future(self._signals.get())
+        engine = RemoteEngine(self._engine_settings, self._settings.step_timeout)
+        starting = asyncio.ensure_future(self._start(engine))
+        try:
+            await _first(starting, signalled)
+            if starting.done():
+                await self._serve(starting.result(), engine, signalled)
+            return signalled.result()
+        finally:
+            starting.cancel()
+            await engine.close()
+
+    async def _start(self, engine: RemoteEngine) -> Api:
+        text = await asyncio.to_thread(self._load_text)
+        return Api(self._settings, self._engine_settings, engine, await engine.ready(), text)
+
+    def _load_text(self) -> ModelText:
+        settings = self._settings
+        source = open_model(self._engine_settings.model, self._engine_settings.revision)
+        if self._engine_settings.skip_tokenizer_init:
+            return ModelText(source)
+        tokenizer = BoundedTokenizer(source.folder)
+        chat_format = ChatFormat(
+            tokenizer, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
+        )
+        return ModelText(source, tokenizer, chat_format)
+
+    async def _serve(self, api: Api, engine: RemoteEngine, signalled: asyncio.Future[int]) -> None:
+        runner = web.AppRunner(
+            api.application(),
+            handler_cancellation=True,  # a client that leaves cancels its request's task
+            auto_decompress=False,
+            access_log=None,
+            logger=_http_logger(),
+            shutdown_timeout=_LAST_WRITES_SECONDS,
+        )
+        await runner.setup()
+        try:
+            gc.freeze()
+            self._warn_if_exposed()
+            await web.SockSite(runner, self._bound, backlog=_BACKLOG).start()
+            logger.info("Serving %s at %s", self._engine_settings.model, url_of(self._bound))
+            await _first(signalled, engine.failure)
+            if not engine.failure.done():
+                await self._drain(api, engine)
+            if engine.failure.done():
+                api.refusal = "The engine has failed, and the server is stopping. See its log."
+                api.dispatcher.fail(api.refusal)
+                await asyncio.sleep(_LINGER_SECONDS)
+                raise EngineError(engine.failure.result())
+            api.dispatcher.fail("The server stopped before the answer was finished. Retry.")
+        finally:
+            await runner.cleanup()
+            api.lanes.close()
+
+    async def _drain(self, api: Api, engine: RemoteEngine) -> None:
+        """Waits for the open requests, until the timeout or a second signal."""
+        api.refusal = "The server is shutting down. Retry once it is back."
+        timeout, clock = self._settings.shutdown_timeout, asyncio.get_running_loop().time
+        if count := api.capacity.requests:
+            logger.info("Stopping. Open requests (%d) have %g s to finish.", count, timeout)
+        deadline = clock() + timeout
+        while api.capacity.requests and clock() < deadline:
+            if engine.failure.done() or not self._signals.empty():
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _warn_if_exposed(self) -> None:
+        address = ipaddress.ip_address(self._bound.getsockname()[0])
+        if self._settings.api_key is None and not address.is_loopback:
+            logger.warning("Anyone who can reach this machine can use the server. Set --api-key.")
+
+
+async def _first(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _http_logger() -> logging.Logger:
+    """aiohttp logs the bytes of a malformed request, which may be a prompt or a key."""
+    http = logger.getChild("http")
+    http.addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    )
+    return http
