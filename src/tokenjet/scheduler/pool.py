@@ -17,7 +17,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, num_groups: int) -> None:
         self.num_free = num_blocks
         self.refs = np.zeros(num_blocks, np.intp)
-        self.by_key: list[dict[bytes, int]] = [{} for _ in range(num_groups)]
+        self._by_key: list[dict[bytes, int]] = [{} for _ in range(num_groups)]
         self._keys = np.full(num_blocks, None, object)
         self._groups = np.full(num_blocks, -1, np.int16)  # of a cached block; -1 for the others
         self._blank = np.arange(num_blocks)[::-1].copy()  # a stack
@@ -26,15 +26,33 @@ class BlockPool:
         self._queue = np.full(2 * num_blocks, -1, np.intp)
         self._places = np.full(num_blocks, -1, np.intp)
         self._head = self._tail = 0
+        self._evicted: list[tuple[Indices, NDArray[np.int16]]] = []  # blocks, and their groups
+
+    def by_key(self) -> list[dict[bytes, int]]:
+        """Each group's cached blocks."""
+        self.forget_evicted()
+        return self._by_key
+
+    def forget_evicted(self) -> None:
+        """Apart from `take`, so that a step can start first."""
+        for blocks, groups in self._evicted:
+            keys = self._keys[blocks].tolist()
+            for block, group, key in zip(blocks.tolist(), groups.tolist(), keys, strict=True):
+                if self._by_key[group].get(key) == block:
+                    del self._by_key[group][key]
+        self._evicted.clear()
 
     def take(self, count: int) -> Indices:
         """Returns `count` free blocks, each now held once."""
-        assert count <= self.num_free
+        assert 0 < count <= self.num_free
         top = self._num_blank
-        self._num_blank = max(top - count, 0)
-        blocks = self._blank[self._num_blank : top][::-1].copy()
-        if count > top:
-            blocks = np.concatenate((blocks, self._evict(count - top)))
+        if top:
+            self._num_blank = max(top - count, 0)
+            blocks = self._blank[self._num_blank : top][::-1].copy()
+            if count > top:
+                blocks = np.concatenate((blocks, self._evict(count - top)))
+        else:
+            blocks = self._evict(count)
         self.refs[blocks] = 1
         self.num_free -= count
         return blocks
@@ -62,7 +80,7 @@ class BlockPool:
 
     def publish(self, group: int, keys: Sequence[bytes], blocks: Indices) -> None:
         """Makes full blocks findable. Of two with one key the newer wins, as it lives longer."""
-        self.by_key[group].update(zip(keys, blocks.tolist(), strict=True))
+        self.by_key()[group].update(zip(keys, blocks.tolist(), strict=True))
         self._keys[blocks] = np.fromiter(keys, object, len(keys))
         self._groups[blocks] = group
 
@@ -85,10 +103,6 @@ class BlockPool:
             span *= 8
         blocks = oldest[places]
         self._head += int(places[-1]) + 1
-        groups, keys = self._groups[blocks].tolist(), self._keys[blocks].tolist()
-        for block, group, key in zip(blocks.tolist(), groups, keys, strict=True):
-            by_key = self.by_key[group]
-            if by_key.get(key) == block:
-                del by_key[key]
+        self._evicted.append((blocks, self._groups[blocks]))
         self._groups[blocks] = -1
         return blocks

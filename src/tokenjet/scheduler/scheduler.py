@@ -60,6 +60,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Plans the next step, or returns None if nothing can run until a result comes back."""
         state = self._rows
+        self._tables.pool.forget_evicted()
         self._publish_prefills()
         rows, starts, counts, budget = self._continue_running()
         admissions: tuple[Admission, ...] = ()

@@ -40,7 +40,7 @@ class BlockTables:
 
     def find(self, keys: BlockKeys, token_ids: Ints) -> Hit:
         """The longest cached prefix that leaves a token to run, since the draw needs its logits."""
-        size, by_key = self._block_size, self.pool.by_key
+        size, by_key = self._block_size, self.pool.by_key()
         most = (len(token_ids) - 1) // size
         if not most:
             return NO_HIT
@@ -90,7 +90,7 @@ class BlockTables:
         for group, blocks in enumerate(hit.blocks):
             self.pool.hold(blocks)
             self._firsts[group, row] = first = hit.length - len(blocks)
-            self._write(group, row, self._indices[first : hit.length], blocks)
+            self._write_run(group, row, first, blocks)
 
     def extend(self, row: int, end: int) -> None:
         """Makes room for `end` tokens in one row."""
@@ -98,14 +98,15 @@ class BlockTables:
         if new > old:
             self._lengths[row] = new
             for group in range(len(self._windows)):
-                self._write(group, row, self._indices[old:new], self.pool.take(new - old))
+                self._write_run(group, row, old, self.pool.take(new - old))
 
     def extend_each(self, rows: Indices) -> None:
         """Adds one block to each table of each row."""
         indices = self._lengths[rows]
         self._lengths[rows] = indices + 1
         for group in range(len(self._windows)):
-            self._write(group, rows, indices, self.pool.take(len(rows)))
+            self._tables[group][rows, indices] = blocks = self.pool.take(len(rows))
+            self._note(group, rows, indices, blocks)
 
     def slide(self, rows: Indices, positions: Indices) -> None:
         """Gives back the window blocks that no token from `positions` on attends to."""
@@ -151,8 +152,12 @@ class BlockTables:
             return np.concatenate(writes)
         return writes[0] if writes else _NO_WRITES
 
-    def _write(self, group: int, rows: Indices | int, indices: Indices, blocks: Indices) -> None:
-        self._tables[group][rows, indices] = blocks
+    def _write_run(self, group: int, row: int, start: int, blocks: Indices) -> None:
+        run = slice(start, start + len(blocks))
+        self._tables[group, row, run] = blocks
+        self._note(group, row, self._indices[run], blocks)
+
+    def _note(self, group: int, rows: Indices | int, indices: Indices, blocks: Indices) -> None:
         cells = np.empty((len(blocks), 4), np.int32)
         cells[:, 0], cells[:, 1], cells[:, 2], cells[:, 3] = group, rows, indices, blocks
         self._writes.append(cells)
