@@ -44,7 +44,7 @@ def test_another_encoding_is_named_by_the_user_and_not_guessed(tmp_path):
         ('{"prompt": "a", "messages": []}', "exactly one"),
         ('{"prompt": [1]}', "prompt_token_ids"),
         ("[1]", "one object"),
-        ('{"prompt": "a", "top_p": 2}', "top_p"),
+        ('{"prompt": "a", "top_p": Infinity}', "top_p"),
         ('{"prompt": "a", "structured_outputs": {"schema": {}}}', "regex"),
         ("[" * 100_000, "nests"),
     ],

@@ -103,7 +103,7 @@ def _is_record(line: str) -> bool:
 
 def _parse(number: int, line: str) -> PromptLine:
     try:
-        record = json.loads(line.strip(), parse_constant=lambda _: None)  # NaN is pandas' null
+        record = json.loads(line.strip(), parse_constant=_constant)
     except json.JSONDecodeError as error:
         message = f"this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
         raise RequestError(f'{message} A line looks like {{"prompt": "Hello"}}.') from None
@@ -130,6 +130,11 @@ def _parse(number: int, line: str) -> PromptLine:
             raise RequestError(f"structured_outputs takes only one of {kinds}.") from None
     replace(_UNLIMITED, **sampling)  # raises for a bad value
     return PromptLine(number, record, sampling)
+
+
+def _constant(name: str) -> float | None:
+    """A table's empty cell is exported as NaN."""
+    return None if name == "NaN" else float(name)
 
 
 def _whole(value: Any) -> Any:
