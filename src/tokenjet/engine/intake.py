@@ -121,21 +121,21 @@ class Intake:
         """The prompt's text, its token ids in a list of our own, and its cache salt."""
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
-        if not isinstance(prompt, dict | Mapping) or not prompt.keys() <= _PROMPT_KEYS:
+        if not isinstance(prompt, (dict, Mapping)) or not prompt.keys() <= _PROMPT_KEYS:
             raise RequestError(
                 'A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}, with an '
                 f'optional "cache_salt", not {reprlib.repr(prompt)}.',
                 "prompt",
             )
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        if not isinstance(salt := prompt.get("cache_salt"), str | None):
+        if (salt := prompt.get("cache_salt")) is not None and not isinstance(salt, str):
             raise RequestError(f"cache_salt must be a string, not {salt!r}.", "cache_salt")
         if ids is None:
             # A BOS alone is not what an empty string asks for.
             ids = [] if text in (None, "") else self._need_tokenizer("prompt").encode(text)
         elif hasattr(ids, "tolist"):  # an array or a tensor
             ids = ids.tolist()
-        if not isinstance(ids, list | tuple | range):
+        if not isinstance(ids, (list, tuple, range)):
             message = f"prompt_token_ids must be a list of integers, not {reprlib.repr(ids)}."
             raise RequestError(message, "prompt")
         if not ids:
@@ -147,7 +147,8 @@ class Intake:
             packed = array("I", token_ids).tobytes()  # much the fastest way from a list
         except (TypeError, OverflowError):
             packed = b""
-        if not packed or np.frombuffer(packed, np.uint32).max() >= self.limits.vocab_size:
+        ids = np.frombuffer(packed, np.uint32)
+        if not packed or ids[ids.argmax()] >= self.limits.vocab_size:
             self._check_token_ids(token_ids, "prompt")
         return packed
 
@@ -171,12 +172,6 @@ class Intake:
             self._need_tokenizer("stop")
         if params.structured_outputs:
             self._need_tokenizer("structured_outputs")
-            if params.min_tokens:
-                raise RequestError(
-                    "min_tokens cannot be used with structured_outputs, which may have to end "
-                    "sooner. Put the least length in the schema or pattern.",
-                    "min_tokens",
-                )
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         context = self.limits.max_model_len
