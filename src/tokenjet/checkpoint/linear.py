@@ -1,5 +1,6 @@
 """Fuse stored projections into one `Linear`, whatever their precision and scales."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from tokenjet.checkpoint.files import Stored
 from tokenjet.checkpoint.loader import Loader
+from tokenjet.checkpoint.shares import Share, cut
 from tokenjet.core.errors import CheckpointError, SettingError
 from tokenjet.kernels.gemm import dequantize
 from tokenjet.kernels.launch import card, cdiv
@@ -21,6 +23,7 @@ class Projection:
     weight: Stored
     scale: Tensor | None = None  # float32 on the host: [1, rows or rows / 128, 1 or columns / 128]
     input_scale: float | None = None
+    own_scale: bool = False  # other ranks have other values
 
     @property
     def rows(self) -> int:
@@ -33,6 +36,22 @@ class Projection:
         scale = self.scale.repeat_interleave(GROUP, 0)[: self.rows] if by_blocks else self.scale
         return scale.expand(self.rows, groups)
 
+    def take(self, dim: int, share: Share | None) -> "Projection":
+        """A share of the rows or the columns. One of columns must fall on the scale's blocks."""
+        if share is None:
+            return self
+        scale, own = self.scale, False
+        if scale is not None and (own := scale.shape[dim] > 1):
+            scale, step = (self.row_scales(scale.shape[1]), 1) if dim == 0 else (scale, GROUP)
+            if share.size % step:
+                raise CheckpointError(
+                    f"Tensor {self.weight.name} has scales by blocks, unlike the experts beside "
+                    "it, and cannot be split. Quantize them alike, or set tensor_parallel_size=1."
+                )
+            index = torch.arange(share.start // step, (share.start + share.size) // step)
+            scale = scale.index_select(dim, index.clamp(max=scale.shape[dim] - 1))
+        return Projection(cut(self.weight, dim, share), scale, self.input_scale, own)
+
 
 def read_scale(stored: Stored) -> Tensor:
     scale = stored.read().float()
@@ -44,6 +63,12 @@ def read_scale(stored: Stored) -> Tensor:
             "negative. Quantize the model again."
         )
     return scale
+
+
+def has_blocks(loader: Loader, name: str) -> bool:
+    """Whether the projection has a scale for each 128 inputs, and so splits only between them."""
+    stored = loader.files.first(f"{name}.weight_scale_inv", f"{name}.weight_scale")
+    return stored is not None and len(stored.shape) == 2 and stored.shape[1] > 1
 
 
 def find_projection(loader: Loader, name: str, rows: int, columns: int) -> Projection:
@@ -94,8 +119,12 @@ def _fuse_scales(parts: list[Projection]) -> Tensor:
     scales = [part.scale for part in parts if part.scale is not None]
     groups = max(scale.shape[1] for scale in scales)
     by_row = torch.cat([part.row_scales(groups) for part in parts])
+    # All ranks must end up with one form, so a rank's own values must not decide it.
+    own = any(part.own_scale for part in parts)
     if groups == 1:
-        return by_row[0, 0] if (by_row == by_row[0, 0]).all() else by_row.t()
+        return by_row[0, 0] if not own and (by_row == by_row[0, 0]).all() else by_row.t()
+    if own and any(part.rows % GROUP for part in parts):
+        return by_row.t()
     by_block = by_row[::GROUP].contiguous()
     aligned = torch.equal(by_block.repeat_interleave(GROUP, 0)[: len(by_row)], by_row)
     return (by_block if aligned else by_row).t()
@@ -109,13 +138,20 @@ def load_linear(
     bias: bool = False,
     gated: bool = False,
     keep_precision: bool = False,
+    outputs: Sequence[Share | None] = (),
+    inputs: Share | None = None,
 ) -> Linear:
     """Stack the projections `names`, each with its number of rows.
 
     If only some are stored in FP8, or with `keep_precision`, those are dequantized.
+    A rank takes either a share of each one's `outputs`, or one share of the `inputs`.
     """
-    parts = [find_projection(loader, name, rows, columns) for name, rows in names.items()]
-    sizes = list(names.values())
+    outputs = outputs or [None] * len(names)
+    parts = [
+        find_projection(loader, name, rows, columns).take(0, share).take(1, inputs)
+        for (name, rows), share in zip(names.items(), outputs, strict=True)
+    ]
+    sizes, columns = [part.rows for part in parts], parts[0].weight.shape[1]
     stored_fp8 = all(part.scale is not None for part in parts) and not keep_precision
     quantize = loader.to_fp8 and not stored_fp8 and not keep_precision
     weight = loader.empty(sum(sizes), columns, dtype=FP8 if stored_fp8 or quantize else None)
@@ -135,6 +171,7 @@ def load_linear(
         fill(loader, part, out, out_scales)
     biases = loader.empty(sum(sizes)) if bias else None
     if biases is not None:
-        for name, out in zip(names, biases.split(sizes), strict=True):
-            loader.copy(loader.find_plain(f"{name}.bias", len(out)), out)
+        for name, share, out in zip(names, outputs, biases.split(sizes), strict=True):
+            stored = loader.find_plain(f"{name}.bias", names[name])
+            loader.copy(cut(stored, 0, loader.shard.once(len(out)) if inputs else share), out)
     return Linear(weight, biases, loader.dtype, gated, weight_scale, input_scale)

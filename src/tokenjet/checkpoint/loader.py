@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenjet.checkpoint.files import Stored, TensorFiles
+from tokenjet.checkpoint.shares import Shard, Share, cut
 from tokenjet.core.errors import CheckpointError
 from tokenjet.source import ModelSource
 
@@ -24,8 +25,14 @@ class Loader:
     """
 
     def __init__(
-        self, source: ModelSource, dtype: torch.dtype, device: torch.device, to_fp8: bool = False
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        device: torch.device,
+        to_fp8: bool = False,
+        shard: Shard | None = None,
     ) -> None:
+        self.shard = shard or Shard()
         self.files = TensorFiles(source.weight_files())
         self.shape, self.dtype, self.device, self.to_fp8 = source.shape, dtype, device, to_fp8
         self._pool = ThreadPoolExecutor(6 if device.type == "cuda" else 2)
@@ -57,10 +64,10 @@ class Loader:
             )
         return stored
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        """A plain tensor, in the model's dtype."""
-        stored, out = self.find_plain(name, *shape), self.empty(*shape)
-        self.copy(stored, out)
+    def tensor(self, name: str, *shape: int, share: Share | None = None) -> Tensor:
+        """A plain tensor, or a share of its rows, in the model's dtype."""
+        stored = cut(self.find_plain(name, *shape), 0, share)
+        self.copy(stored, out := self.empty(*stored.shape))
         return out
 
     def copy(self, stored: Stored, out: Tensor) -> None:

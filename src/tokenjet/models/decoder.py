@@ -45,6 +45,10 @@ class Decoder:
     norm: Norm
     lm_head: Linear
 
+    def embed(self, found: Tensor) -> Tensor:
+        """The residual, from the tokens' rows of `embeddings`. With one rank it is those rows."""
+        return found
+
     def trunk(self, residual: Tensor, batch: Batch) -> Tensor:
         """Update `residual` in place, and return the last attention's output."""
         delta = None

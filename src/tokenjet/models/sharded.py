@@ -1,0 +1,91 @@
+"""Join one rank's slice of a decoder to the other ranks'. The decoder itself stays plain."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tokenjet.layers.attention import Batch
+from tokenjet.layers.mlp import MLP
+from tokenjet.layers.sharded import PartLinear, SummingNorm
+from tokenjet.models.decoder import Decoder, Layer
+from tokenjet.parallel.all_reduce import AllReduce
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class ShardedDecoder(Decoder):
+    """Gives every rank the same hidden states and logits, so all draw the same tokens.
+
+    `embeddings` has one column: 1 + the token's row in `own_embeddings`, or 0 if another rank has
+    the token. Padding looks up zeros, and so is nobody's.
+    """
+
+    own_embeddings: Tensor
+    reduce: AllReduce
+
+    def embed(self, found: Tensor) -> Tensor:
+        # Clamped on both sides, since `found` is garbage while kernels are only being compiled.
+        rows = (found.view(-1) - 1).clamp_(0, len(self.own_embeddings) - 1)
+        own = self.own_embeddings.index_select(0, rows).masked_fill_(found == 0, 0)
+        self.reduce.group.all_reduce(own, residual := torch.empty_like(own))
+        return residual
+
+    def trunk(self, residual: Tensor, batch: Batch) -> Tensor:
+        pool, delta = self.reduce.pool, None
+        for layer in self.layers[:-1]:
+            with pool.scope(delta) as scope:
+                attended = layer.attend(residual, delta, batch)
+                delta = scope.escape(layer.feed(residual, attended, batch.slots))
+        with pool.scope(delta):
+            return self.layers[-1].attend(residual, delta, batch)
+
+    def finish(
+        self,
+        residual: Tensor,
+        attended: Tensor,
+        slots: Tensor | None = None,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        with self.reduce.pool.scope():
+            return Decoder.finish(self, residual, attended, slots, wanted)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        shares = self.reduce.group.all_gather(Decoder.head(self, hidden)).unbind()
+        width, vocab_size = shares[0].shape[1], self.shape.vocab_size
+        real = [share[:, : max(vocab_size - i * width, 0)] for i, share in enumerate(shares)]
+        return torch.cat(real, dim=1)
+
+
+def _as(kind: type[T], plain: Any, **changes: Any) -> T:
+    return kind(**{field.name: getattr(plain, field.name) for field in fields(plain)} | changes)
+
+
+def _join_layer(layer: Layer, reduce: AllReduce) -> Layer:
+    attention, mlp = layer.attention, layer.mlp
+    if isinstance(mlp, MLP):  # experts write their own output, which a tactic may copy
+        mlp = replace(mlp, down=_as(PartLinear, mlp.down, reduce=reduce))
+    return Layer(
+        _as(SummingNorm, layer.attention_norm, reduce=reduce),
+        replace(attention, out=_as(PartLinear, attention.out, reduce=reduce)),
+        _as(SummingNorm, layer.mlp_norm, reduce=reduce),
+        mlp,
+    )
+
+
+def join_ranks(own: Decoder, reduce: AllReduce) -> ShardedDecoder:
+    """`own` is what a loader built from this rank's shard of the checkpoint."""
+    share = len(own.embeddings)
+    rows = torch.arange(own.shape.vocab_size, dtype=torch.int32) + 1 - reduce.group.rank * share
+    rows[(rows < 1) | (rows > share)] = 0
+    return _as(
+        ShardedDecoder,
+        own,
+        embeddings=rows[:, None].to(own.embeddings.device),
+        layers=tuple(_join_layer(layer, reduce) for layer in own.layers),
+        norm=_as(SummingNorm, own.norm, reduce=reduce),
+        own_embeddings=own.embeddings,
+        reduce=reduce,
+    )
