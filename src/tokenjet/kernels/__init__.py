@@ -1,5 +1,6 @@
 """The engine's ops: each a PyTorch reference, which is the CPU path, and Triton kernels."""
 
+from tokenjet.kernels import cpu  # noqa: F401  (registers the CPU kernels)
 from tokenjet.kernels.fp8_gemm import scaled_mm
 from tokenjet.kernels.quantize import quantize_fp8
 

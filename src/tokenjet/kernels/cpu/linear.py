@@ -1,0 +1,43 @@
+"""Linear layers on the CPU. FP8 operands are widened, and multiplied in float32."""
+
+import torch
+from torch import Tensor
+
+from tokenjet.kernels.cpu.matmul import MATMUL, widened_product
+from tokenjet.kernels.cpu.widen import widen
+from tokenjet.kernels.linear import fp8_linear, fp8_linear_into, linear, linear_into
+from tokenjet.kernels.quantize import GROUP, emit
+from tokenjet.kernels.swiglu import swiglu
+
+
+@linear.register_kernel("cpu")
+def linear_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+    y = MATMUL(x, weight, bias)
+    return swiglu.reference(y, None) if gated else y
+
+
+@linear_into.register_kernel("cpu")
+def linear_into_cpu(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    out.copy_(MATMUL(x, weight, bias))
+
+
+@fp8_linear.register_kernel("cpu")
+def fp8_linear_cpu(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype,
+) -> Tensor:
+    rows, scales = weight.shape[0], torch.atleast_2d(weight_scale).t()
+    if len(scales) not in (1, rows):
+        scales = scales.repeat_interleave(GROUP, 0)[:rows]
+    y = widened_product(widen(x, x_scale), weight, scales.expand(rows, -1))
+    if bias is not None:
+        y += bias
+    return emit(swiglu.reference(y, None) if gated else y, out_scale, dtype)
+
+
+@fp8_linear_into.register_kernel("cpu")
+def fp8_linear_into_cpu(
+    out: Tensor, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor,
+    bias: Tensor | None,
+) -> None:
+    out.copy_(fp8_linear_cpu(x, weight, x_scale, weight_scale, bias, None, False, out.dtype))

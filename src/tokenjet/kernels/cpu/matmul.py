@@ -1,0 +1,96 @@
+"""`x [M, K]` times `w [N, K]` transposed, by whichever tactic suits the CPU and the size."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenjet.kernels.cpu.widen import widen
+from tokenjet.ops import Tactic, Tunable
+
+_SLAB_ROWS = 16
+_WIDENED_PER_THREAD = 1 << 19  # elements: few enough to be multiplied before they leave the cache
+_SMALL = 1 << 16  # elements of a weight, below which only the cost of the call counts
+_HAS_MKL = torch.backends.mkl.is_available()
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _has_arithmetic(name: str) -> bool:
+    ask: Callable[[], bool] = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)
+    return ask()
+
+
+_NATIVE = {torch.bfloat16: _has_arithmetic("bf16"), torch.float16: _has_arithmetic("fp16")}
+
+
+def _plain(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, w, bias)
+
+
+def _transposed(y: Tensor, bias: Tensor | None) -> Tensor:
+    y = y.t().contiguous()
+    return y if bias is None else y.add_(bias)
+
+
+def _slabs(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """A batch of thin products. MKL may run a matrix-vector product on one thread, but not this."""
+    (N, K), M = w.shape, x.shape[0]
+    y = torch.bmm(w.view(-1, _SLAB_ROWS, K), x.t().expand(N // _SLAB_ROWS, K, M))
+    return _transposed(y.view(N, M), bias)
+
+
+def _streamed(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN repacks its second operand on each call, so let that be the small one."""
+    y = torch.ops.mkldnn._linear_pointwise(w, x.contiguous(), None, "none", [], "")
+    return _transposed(y, bias)
+
+
+def widened_product(x: Tensor, w: Tensor, scales: Tensor | None) -> Tensor:
+    """Multiply in float32, widening a part of `w` at a time. In FP8 it has `scales [N, groups]`."""
+    x, (N, K) = x.float(), w.shape
+    step = max(_WIDENED_PER_THREAD * torch.get_num_threads() // max(K, 1) // 64, 1) * 64
+    y = x.new_empty((x.shape[0], N))
+    for first in range(0, N, step):
+        rows = slice(first, first + step)
+        part = widen(w[rows], 1.0 if scales is None else scales[rows])
+        y[:, rows] = _BY_NAME[_default(x, part, None)].run(x, part, None)
+    return y
+
+
+def _widened(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    y = widened_product(x, w, None)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _slabs_take(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
+    return w.shape[0] % _SLAB_ROWS == 0 and w.is_contiguous() and x.shape[0] <= 64
+
+
+def _streamed_takes(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
+    return _HAS_ONEDNN and _NATIVE.get(x.dtype, x.dtype == torch.float32) and w.is_contiguous()
+
+
+def _default(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
+    rows = x.shape[0]
+    if not rows or w.numel() < _SMALL:
+        return "plain"
+    if x.dtype in _NATIVE:  # without the arithmetic, PyTorch widens the weights anew for each row
+        return "plain" if _NATIVE[x.dtype] or rows < 4 else "widened"
+    if _HAS_MKL and rows <= 4 and _slabs_take(x, w, bias):
+        return "slabs"
+    return "streamed" if _HAS_MKL and 4 < rows <= 32 and _streamed_takes(x, w, bias) else "plain"
+
+
+_TACTICS = [
+    Tactic("plain", _plain),
+    Tactic("slabs", _slabs, _slabs_take),
+    Tactic("streamed", _streamed, _streamed_takes),
+    Tactic("widened", _widened, lambda x, w, bias: x.dtype in _NATIVE),
+]
+_BY_NAME = {tactic.name: tactic for tactic in _TACTICS}
+
+MATMUL = Tunable(
+    "tokenjet::cpu_matmul", reference=_plain, tactics=_TACTICS, dynamic={0: 0},
+    buckets=(1, 2, 4, 8, 16, 32, 64, 256), default=_default, weights=(1,),
+)

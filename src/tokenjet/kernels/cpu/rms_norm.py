@@ -1,0 +1,21 @@
+"""RMSNorm on the CPU, where a single row costs what its calls to PyTorch cost."""
+
+import torch
+from torch import Tensor
+
+from tokenjet.kernels.rms_norm import rms_norm
+
+_ZERO = torch.zeros((), device="cpu")
+
+
+@rms_norm.register_kernel("cpu")
+def rms_norm_cpu(
+    x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor | None
+) -> Tensor:
+    rows, width = x.shape
+    if rows != 1 or scale is not None or weight.dtype != x.dtype:
+        return rms_norm.reference(x, delta, weight, eps, scale)
+    if delta is not None:
+        x.add_(delta)
+    mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / width + eps
+    return torch.addcmul(_ZERO, x, weight, value=mean_square**-0.5 if mean_square else 0.0)
