@@ -31,7 +31,8 @@ def main(capabilities):
     for capability in capabilities:
         for name, build in CASES.items():
             call = build()
-            if (call.uses_fp8 and capability < 89) or ("tma" in name and capability < 90):
+            needs = 90 if "tma" in name else 89 if call.uses_fp8 else 80
+            if capability < needs or ("gluon" in name and capability != 90):
                 continue
             for kernel in compiled(capability, call.kernel, *call.args):
                 assert kernel.metadata.shared <= SHARED_BYTES[capability], name

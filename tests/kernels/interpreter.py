@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.kernels import gluon_shim
 from tokenjet.kernels import launch
 
 H100 = launch.Card(90, 132, 232448)
@@ -46,11 +47,12 @@ _PTX = {
     "shr.b32": np.right_shift,
     "mov.b32": lambda a: a,
     "fma.rn.bf16x2": _fma_bf16x2,
+    "lg2.approx.ftz.f32": lambda a: np.log2(a.view(np.float32)).view(np.uint32),
 }
 
 
 def _inline_asm(self, asm, constraints, values, types, pure, pack):
-    """Run the PTX on registers of two 16-bit elements. Waits and prefetches change no result."""
+    """Run the PTX on 32-bit registers. Waits and prefetches change no result."""
     outputs, registers = constraints.count("="), {}
     if pure:
         for i, value in enumerate(values, outputs):
@@ -63,8 +65,9 @@ def _inline_asm(self, asm, constraints, values, types, pure, pack):
     def result(i):
         if not pure:
             return interpreter.TensorHandle(np.zeros(1, np.int32), tl.int32)
-        data = registers[f"${i}"].view(np.uint16).reshape(values[0].data.shape)
-        return interpreter.TensorHandle(data, tl.bfloat16)
+        dtype = types[i].scalar
+        data = registers[f"${i}"].view(interpreter._get_np_dtype(dtype))
+        return interpreter.TensorHandle(data.reshape(values[0].data.shape), dtype)
 
     return SimpleNamespace(get_result=result)
 
@@ -88,3 +91,4 @@ def install(monkeypatch):
     monkeypatch.setattr(launch, "_describe", lambda device: H100)
     for name in ("gdc_wait", "gdc_launch_dependents"):
         monkeypatch.setattr(launch, name, lambda: None)
+    gluon_shim.install(monkeypatch)

@@ -46,7 +46,8 @@ class StepPlan:
 
     Entries of one token come first, the longest context first: attention starts them in this
     order, so that short ones fill the end of its last wave. A position past the row's admitted
-    tokens takes the token that the row drew last, which the host may not have seen yet.
+    tokens takes the token that the row drew last, which the host may not have seen yet. An entry
+    may read blocks that another one writes, so a layer caches the whole step before it attends.
     """
 
     rows: Ints

@@ -86,12 +86,13 @@ def attend_cached(
         q = q.to(tl.float16)  # the one type that FP8 widens to in a single instruction
     for start in range(first, end, BN):
         key = start + tl.arange(0, BN)
-        block = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)
-        at = cache + (block * (KV_HEADS * 2 * PAGE * SIZE) + key % PAGE * SIZE)[:, None] + d
-        inside = (key < end)[:, None]
+        held = tl.minimum(key, end - 1).to(tl.uint32)  # what lies past the end may be NaN
+        block = tl.load(table + held // PAGE).to(tl.int64)
+        at = cache + (block * (KV_HEADS * 2 * PAGE * SIZE) + held % PAGE * SIZE)[:, None]
         if q.shape[1] != SIZE:
-            inside &= d < SIZE
-        k, v = tl.load(at, inside, 0.0), tl.load(at + PAGE * SIZE, inside, 0.0)
+            k, v = tl.load(at + d, d < SIZE, 0.0), tl.load(at + PAGE * SIZE + d, d < SIZE, 0.0)
+        else:
+            k, v = tl.load(at + d), tl.load(at + PAGE * SIZE + d)
         logits = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
         visible = (key < end)[None, :]
         if oldest is not None:

@@ -34,7 +34,7 @@ def _scramble(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
 def _noise(seed: Tensor, position: int, vocab: int) -> Tensor:
     low, high = seed.cpu().numpy().view(np.uint32)[:, None]
     key = _scramble(_scramble(low + np.uint32(0x9E3779B9)) + np.uint32(position))
-    second_key = _scramble(key ^ high)
+    second_key = _scramble(_scramble(key) ^ high)
     bits = _scramble(_scramble(np.arange(vocab, dtype=np.uint32) + key) ^ second_key)
     uniform = (torch.from_numpy((bits >> 1).astype(np.float32)) + 0.5) * 2.0**-31
     return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2.0**-24)))
@@ -75,6 +75,13 @@ def _scramble_triton(h: tl.tensor) -> tl.tensor:
     return h ^ (h >> 16)
 
 
+@jit()
+def _log(x: tl.tensor) -> tl.tensor:
+    """Within 2^-22, in one instruction where `tl.log` takes thirty."""
+    log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return log2 * 0.6931471805599453
+
+
 @jit("stride")
 def _draw_in_blocks(
     logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, positions: tl.tensor,
@@ -92,12 +99,12 @@ def _draw_in_blocks(
         low, high = tl.load(seeds + at).to(tl.uint32), tl.load(seeds + at + 1).to(tl.uint32)
         position = tl.load(positions + i).to(tl.uint32)
         key = _scramble_triton(_scramble_triton(low + 0x9E3779B9) + position)
-        second_key = _scramble_triton(key ^ high)
+        second_key = _scramble_triton(_scramble_triton(key) ^ high)
         bits = _scramble_triton(_scramble_triton(token.to(tl.uint32) + key) ^ second_key)
         u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         # -log(1 - u). The winners have the smallest u, where 1 - u would lose their digits.
-        wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -tl.log(1.0 - u))
-        x = tl.where(x < tl.load(cutoffs + i), float("-inf"), x - temperature * tl.log(wait))
+        wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -_log(1.0 - u))
+        x = tl.where(x < tl.load(cutoffs + i), float("-inf"), x - temperature * _log(wait))
     best = tl.max(x)
     at = i * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores + at, best)
@@ -131,7 +138,7 @@ def draw_tokens_triton(
     tokens = torch.empty_like(rows)
     launch(
         _draw_in_blocks, (count, blocks), logits, cutoffs, rows, positions, temperatures, seeds,
-        scores, winners, vocab, stride, BLOCK=block,
+        scores, winners, vocab, stride, BLOCK=block, num_warps=8,
     )
     launch(
         _pick_block, (count,), scores, winners, rows, last_tokens, tokens, blocks, vocab, stride,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenjet.kernels import mxfp4
-from tokenjet.kernels.experts_triton import Grouped
+from tokenjet.kernels.experts_launch import Grouped
 from tokenjet.kernels.gemm import dequantize
 from tokenjet.kernels.launch import card, power_of_two
 from tokenjet.ops import Tactic, Tunable, custom_op
@@ -70,20 +70,29 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
     stage = (max(tile.tokens, 16) * x.element_size() + tile.rows * weight_bytes) * tile.depth
     if stage * tile.stages > card(x).shared_bytes or x.dtype == torch.float32:
         return False
+    if tile.gluon:
+        whole = x.shape[1] % 64 == up.shape[1] * 8 % 64 == 0  # both GEMMs take whole chunks
+        if (up.dtype, x.dtype, card(x).capability) != (torch.int16, torch.bfloat16, 90) or not whole:
+            return False
     load = power_of_two(len(x)) * ids.shape[1] / len(up)  # an expert's tokens, on average
     if tile.tokens == 1:
         return load <= 1
     return tile.tokens <= max(4 * load, 16) and tile.tokens >= min(load, 128)
 
 
-TILES = [Grouped(*sizes) for sizes in (
-    (1, 64, 256, 4), (1, 64, 128, 6), (1, 64, 512, 3), (1, 128, 256, 4, 8), (1, 32, 256, 4, 2),
-    (16, 64, 128, 4), (16, 64, 256, 3), (16, 128, 128, 4), (16, 128, 64, 5), (16, 128, 256, 3, 8),
-    (32, 128, 128, 3, 4, 2), (32, 128, 64, 5), (32, 64, 128, 4),
-    (64, 128, 64, 4, 4, 3), (64, 128, 128, 3, 4, 2), (64, 256, 64, 4, 8, 2),
-    (128, 128, 64, 4, 4, 3), (128, 128, 64, 4, 8, 3), (128, 256, 64, 4, 8, 3),
-    (128, 256, 128, 3, 8, 3), (256, 128, 64, 4, 8, 3), (256, 128, 128, 3, 8, 2),
-)]
+TILES = [
+    *(Grouped(tokens, rows, 64, *sizes, gluon=True) for tokens, rows, *sizes in (
+        (1, 64, 12), (1, 64, 8), (1, 128, 10, 8), (1, 128, 8),
+        (16, 64, 8), (16, 128, 6), (16, 128, 8, 8), (16, 256, 6, 8),
+        (32, 128, 6, 4, 2), (32, 256, 6, 8, 2), (32, 64, 6, 4, 2),
+        (64, 128, 5, 4, 3), (64, 256, 6, 8, 3),
+        (128, 128, 5, 4, 3), (128, 128, 5, 8, 3), (128, 256, 6, 8, 3), (256, 128, 5, 8, 3),
+    )),
+    *(Grouped(*sizes) for sizes in (
+        (1, 64, 256, 4), (16, 128, 128, 4), (32, 128, 64, 4), (64, 128, 64, 4),
+        (128, 128, 64, 3, 8), (128, 256, 64, 3, 8),
+    )),
+]
 TACTICS = [
     Tactic("any", Grouped(32, 64, 64, 2)),
     *(Tactic(str(tile), tile, partial(_takes, tile)) for tile in TILES),

@@ -5,26 +5,13 @@ A "pair" is a token and one of its experts, numbered token · count + place.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
-from tokenjet.kernels.launch import (
-    cdiv,
-    jit,
-    launch,
-    let_next_start,
-    power_of_two,
-    tl,
-    wait_for_inputs,
-)
+from tokenjet.kernels.launch import jit, let_next_start, tl, wait_for_inputs
 from tokenjet.kernels.mxfp4 import unpack_tile
 from tokenjet.kernels.swiglu import sigmoid
 
 
 @jit("pairs", "room")
-def _group(
+def group_pairs(
     ids: tl.tensor, members: tl.tensor, counts: tl.tensor, pairs: int, room: int,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
@@ -38,6 +25,29 @@ def _group(
         tl.store(members + expert * room + count + tl.cumsum(mine) - 1, pair, mine > 0)
         count += tl.sum(mine)
     tl.store(counts + expert, count)
+
+
+@jit()
+def find_tile(
+    counts: tl.tensor, each: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BM: tl.constexpr
+) -> tl.tensor:
+    """A tile's expert, the pairs in that expert's earlier tiles, and its own number of pairs."""
+    sizes = tl.load(counts + each, each < EXPERTS, 0)
+    tiles = (sizes + BM - 1) // BM
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32), 0)
+    done = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * BM
+    return expert, done, tl.minimum(tl.sum(tl.where(each == expert, sizes, 0), 0) - done, BM)
+
+
+@jit()
+def activate(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, CLAMPED: tl.constexpr) -> tl.tensor:
+    if CLAMPED:
+        gate = tl.minimum(gate, limit)
+        gate *= sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -limit), limit) + 1.0)
+    else:
+        gate *= sigmoid(gate) * up
+    return gate
 
 
 @jit()
@@ -98,18 +108,15 @@ def _multiply(
     column = n0 + tl.arange(0, BN // 2)[:, None]
     at = out + pair.to(tl.int64)[None, :] * (HALF if GATED else N) + column
     kept = (m < count)[None, :] & (column < HALF)
-    if not GATED:
-        tl.store(at + HALF, second.to(out.dtype.element_ty), kept)
-    elif CLAMPED:
-        gate = tl.minimum(first, limit)
-        first = gate * sigmoid(1.702 * gate) * (tl.clamp(second, -limit, limit) + 1.0)
+    if GATED:
+        first = activate(first, second, limit, CLAMPED)
     else:
-        first *= sigmoid(first) * second
+        tl.store(at + HALF, second.to(out.dtype.element_ty), kept)
     tl.store(at, first.to(out.dtype.element_ty), kept)
 
 
 @jit("room")
-def _grouped_gemm(
+def grouped_gemm(
     x: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor, bias: tl.tensor,
     out: tl.tensor, ids: tl.tensor, members: tl.tensor, counts: tl.tensor, room: int, limit: float,
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr,
@@ -123,13 +130,7 @@ def _grouped_gemm(
         expert = tl.load(ids + tile)
         count = (expert >= 0).to(tl.int32)
     else:
-        each = tl.arange(0, BE)
-        sizes = tl.load(counts + each, each < EXPERTS, 0)
-        tiles = tl.cdiv(sizes, BM)
-        before = tl.cumsum(tiles) <= tile
-        expert = tl.sum(before.to(tl.int32))
-        done = (tile - tl.sum(tl.where(before, tiles, 0))) * BM
-        count = tl.minimum(tl.sum(tl.where(each == expert, sizes, 0)) - done, BM)
+        expert, done, count = find_tile(counts, tl.arange(0, BE), tile, EXPERTS, BM)
         members += expert * room + done
     # An expert's last tile is rarely full, so it takes the smallest of SIZES heights that fits.
     for halvings in tl.static_range(SIZES):
@@ -142,7 +143,7 @@ def _grouped_gemm(
 
 
 @jit()
-def _add_pairs(
+def add_pairs(
     parts: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor, width: int,
     COUNT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
@@ -155,59 +156,3 @@ def _add_pairs(
         part = tl.load(parts + pair * width + column, column < width, 0.0).to(tl.float32)
         acc += tl.where(tl.load(ids + pair) >= 0, part * tl.load(weights + pair), 0.0)
     tl.store(out + token * width + column, acc.to(out.dtype.element_ty), column < width)
-
-
-@dataclass(frozen=True, slots=True)
-class Grouped:
-    """Runs experts in tiles of `tokens` × `rows`. With `tokens` 1, each pair is its own tile."""
-
-    tokens: int
-    rows: int
-    depth: int
-    stages: int
-    warps: int = 4
-    sizes: int = 1
-
-    def __str__(self) -> str:
-        tile = f"n{self.rows}-k{self.depth}-s{self.stages}-w{self.warps}"
-        return f"few-{tile}" if self.tokens == 1 else f"grouped-m{self.tokens}x{self.sizes}-{tile}"
-
-    def __call__(
-        self, x: Tensor, ids: Tensor, weights: Tensor,
-        up: Tensor, up_scales: Tensor | None, up_gains: Tensor | None, up_bias: Tensor | None,
-        down: Tensor, down_scales: Tensor | None, down_gains: Tensor | None,
-        down_bias: Tensor | None, limit: float,
-    ) -> Tensor:
-        (tokens, width), count, experts = x.shape, ids.shape[1], len(up)
-        pairs, inner = tokens * count, up.shape[1] * (1 if up_gains is None else 16) // 2
-        members = counts = None
-        tiles = pairs
-        if self.tokens > 1:
-            members, counts = ids.new_empty((experts, tokens)), ids.new_empty(experts)
-            block = 256 if self.tokens == 16 else 4096
-            launch(_group, (experts,), ids, members, counts, pairs, tokens, BLOCK=block,
-                   num_warps=4 if self.tokens == 16 else 8)
-            tiles = min((pairs + experts * (self.tokens - 1)) // self.tokens, pairs)
-
-        def gemm(
-            x: Tensor, w: Tensor, scales: Tensor | None, gains: Tensor | None,
-            bias: Tensor | None, rows: int, gated: bool,
-        ) -> Tensor:
-            out, columns = x.new_empty((pairs, rows // (1 + gated))), x.shape[1]
-            by_blocks = scales is not None and gains is None and scales.shape[2] > 1
-            launch(
-                _grouped_gemm, (cdiv(rows, self.rows), tiles), x, w, scales, gains, bias, out, ids,
-                members, counts, tokens, limit, EXPERTS=experts, N=rows, K=columns,
-                SPAN=128 if by_blocks else columns, COUNT=count, GATED=gated, CLAMPED=limit > 0,
-                BE=power_of_two(experts), BM=max(self.tokens, 16), BN=self.rows,
-                BK=min(self.depth, 128) if by_blocks else self.depth, SIZES=self.sizes,
-                num_warps=self.warps, num_stages=self.stages,
-            )
-            return out
-
-        active = gemm(x, up, up_scales, up_gains, up_bias, 2 * inner, True)
-        parts = gemm(active, down, down_scales, down_gains, down_bias, width, False)
-        out = torch.empty_like(x)
-        launch(_add_pairs, (tokens, cdiv(width, 1024)), parts, ids, weights, out, width,
-               COUNT=count, BLOCK=1024)
-        return out

@@ -41,12 +41,20 @@ def _column_terms(
     n: tl.tensor, w_scale: tl.tensor, stride: tl.tensor, bias: tl.tensor, BLOCKED: tl.constexpr
 ) -> tl.tensor:
     """The factor and the addend of weight rows `n`."""
-    factor, addend = tl.full(n.shape, 1.0, tl.float32), tl.zeros(n.shape, tl.float32)
+    factor, addend = tl.full(n.shape, 1.0, tl.float32), tl.full(n.shape, -0.0, tl.float32)
     if w_scale is not None and not BLOCKED:
         factor = tl.load(w_scale + n * stride)
     if bias is not None:
         addend = tl.load(bias + n).to(tl.float32)
     return factor, addend
+
+
+@jit()
+def _thread_sums(w: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Each thread adds up its own 16 bytes, so that its registers go to loads and not to sums."""
+    OWN: tl.constexpr = 128 // w.dtype.primitive_bitwidth
+    products = w.to(tl.float32) * x.to(tl.float32)
+    return tl.sum(tl.reshape(products, (w.shape[0], w.shape[1] // OWN, OWN)), 2)
 
 
 @jit("ws_n")
@@ -70,10 +78,10 @@ def _one_row(
     factor, addend = _column_terms(n, w_scale, ws_n, bias, False)
     wait_for_inputs(PDL)
     let_next_start(PDL)
-    acc = tile.to(tl.float32) * tl.load(x + k, k < K, 0.0).to(tl.float32)
+    acc = _thread_sums(tile, tl.load(x + k, k < K, 0.0))
     for start in range(BK, K, BK):
         tile = tl.load(rows + start, k < K - start, 0.0, eviction_policy="evict_first")
-        acc += tile.to(tl.float32) * tl.load(x + start + k, k < K - start, 0.0).to(tl.float32)
+        acc += _thread_sums(tile, tl.load(x + start + k, k < K - start, 0.0))
     if x_scale is not None:
         factor *= tl.load(x_scale)
     y = tl.sum(acc, 1) * factor + addend

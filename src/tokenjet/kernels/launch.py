@@ -19,10 +19,13 @@ import torch
 try:
     import triton
     import triton.language as tl
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia import hopper
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton is for Linux only, and the CPU path runs without it.
-    triton = tl = TensorDescriptor = None
+    triton = tl = gluon = gl = hopper = TensorDescriptor = None
 
 _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
 
@@ -62,6 +65,13 @@ def jit(*unspecialized: str) -> Callable[[Callable[..., Any]], Any]:
     if triton is None:
         return lambda function: function
     return triton.jit(do_not_specialize=unspecialized)
+
+
+def gluon_jit(*unspecialized: str) -> Callable[[Callable[..., Any]], Any]:
+    """The same for Gluon, where the kernel sets its own layouts and pipeline."""
+    if gluon is None:
+        return lambda function: function
+    return gluon.jit(do_not_specialize=unspecialized)
 
 
 def cdiv(a: int, b: int) -> int:

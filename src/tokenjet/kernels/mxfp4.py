@@ -69,12 +69,8 @@ def unpack(words: Tensor, scales: Tensor, gain: Tensor) -> Tensor:
 
 
 @jit()
-def unpack_tile(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """`words [tiles, chunks · 256]` and their scales as bfloat16 `[tiles · 16, chunks · 64]`."""
-    TILES: tl.constexpr = words.shape[0]
-    CHUNKS: tl.constexpr = words.shape[1] // 256
-    words = tl.reshape(words, (TILES, CHUNKS, 8, 4, 2, 2, 2))
-    factors = tl.reshape(scales, (TILES, CHUNKS, 8, 1, 2, 2, 1)).to(tl.int16) << 7
+def expand(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Each word's four values times its factor (a bfloat16's bits), along two new dimensions."""
     # Two words at a time. No bit that a shift carries into the other word survives its mask.
     j0, j1, j2, j3 = tl.inline_asm_elementwise(
         """{
@@ -101,5 +97,14 @@ def unpack_tile(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
         }""",
         "=r,=r,=r,=r,r,r", [words, factors], (tl.bfloat16,) * 4, True, 2,
     )
-    values = tl.join(tl.join(j0, j2), tl.join(j1, j3))
+    return tl.join(tl.join(j0, j2), tl.join(j1, j3))
+
+
+@jit()
+def unpack_tile(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """`words [tiles, chunks · 256]` and their scales as bfloat16 `[tiles · 16, chunks · 64]`."""
+    TILES: tl.constexpr = words.shape[0]
+    CHUNKS: tl.constexpr = words.shape[1] // 256
+    factors = tl.reshape(scales, (TILES, CHUNKS, 8, 1, 2, 2, 1)).to(tl.int16) << 7
+    values = expand(tl.reshape(words, (TILES, CHUNKS, 8, 4, 2, 2, 2)), factors)
     return tl.reshape(tl.permute(values, (0, 4, 2, 1, 5, 7, 8, 3, 6)), (TILES * 16, CHUNKS * 64))

@@ -24,7 +24,8 @@ def _(x: Tensor, scale: Tensor | None) -> Tensor:
 
 @jit()
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))  # half the instructions of a division
+    return root * root
 
 
 @jit("row_stride", "group_stride")

@@ -1,6 +1,7 @@
 """The engine's form of `Batch`: sequences of any lengths over a paged KV cache."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -36,7 +37,7 @@ class Sequences:
     ) -> None:
         """Piecewise graphs step around this: its kernels and grids depend on the batch."""
         shared = qkv, cache.pages, cache.tables
-        rest = out, layer.sinks, scale, layer.window, layer.k_scale, layer.v_scale
+        rest: tuple[Any, ...] = out, layer.sinks, scale, layer.window, layer.k_scale, layer.v_scale
         if count := self.num_decodes:
             splits = 1 if 0 < layer.window <= 256 else self.splits
             rows, lengths = self.rows[:count], self.lengths[:count]
