@@ -14,7 +14,7 @@ ROPE_CALLS = []
 
 def rotated(x, positions):
     half = HEAD_DIM // 2
-    angles = positions[:, None, None] * 1e4 ** (-torch.arange(half, device=x.device) / half)
+    angles = positions[:, None, None] * (torch.arange(half, device=x.device) * -9.21 / half).exp()
     a, b = x[..., :half], x[..., half:]
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 

@@ -110,6 +110,7 @@ CACHE_WRITES = {
     "index_copy": lambda cache, slots, k: cache[1].index_copy_(0, slots, k),
     "flat": lambda cache, slots, k: cache.view(-1, 4).index_copy_(0, slots, k),
     "slice": lambda cache, slots, k: cache[1, 2:4].copy_(k),
+    "transposed": lambda cache, slots, k: cache[0].T.index_copy_(1, slots, k.T),
     "strided": lambda cache, slots, k: cache[:, 3].add_(k),
 }
 
@@ -195,9 +196,9 @@ def random_program(seed):
     return "def program(a, b, rows):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 221, 222, 226, 246])
 def test_random_programs_keep_their_meaning(seed):
     source, scope = random_program(seed), dict(globals())
     print(source)
     exec(source, scope)
-    compare(scope["program"], lambda: (grid(4, 4), -grid(4, 4) / 2, torch.tensor([3, 0])))
+    compare(scope["program"], lambda: (grid(2, 4, 4)[1], -grid(4, 4).T, torch.tensor([3, 0])))

@@ -1,6 +1,5 @@
 """Works out which nodes of an ATen graph share memory, and which of them read it."""
 
-import functools
 import operator
 from collections.abc import Container, Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 aten = torch.ops.aten
 
@@ -19,11 +18,7 @@ VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_IDENTITIES = (aten.alias.default, aten.detach.default)
 _METADATA = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
-
-Path = tuple[Any, ...]
 
 
 def strided_view(base: Tensor, size: list[int], stride: list[int], skip: int) -> Tensor:
@@ -44,7 +39,9 @@ def viewed(node: Node) -> Node | None:
     if node.target is operator.getitem:
         return source if viewed(source) is not None else None
     # `_unsafe_view` is a view whose schema does not say so.
-    if node.target in (strided_view, *_RESHAPES) or getattr(node.target, "is_view", False):
+    if node.target in (strided_view, aten._unsafe_view.default) or getattr(
+        node.target, "is_view", False
+    ):
         return source
     return None
 
@@ -60,9 +57,8 @@ def parent(node: Node) -> Node | None:
 
 def root(node: Node) -> Node:
     """Returns the node that owns the memory of `node`."""
-    while (above := parent(node)) is not None:
-        node = above
-    return node
+    *_, owner = lineage(node)
+    return owner
 
 
 def readers(owner: Node, stop: Container[Node]) -> Iterator[tuple[Node, Node]]:
@@ -80,28 +76,44 @@ def readers(owner: Node, stop: Container[Node]) -> Iterator[tuple[Node, Node]]:
                 yield user, alias
 
 
-def path(node: Node) -> Path:
-    """Spells out a node as its root and a run of views. Equal paths are the same elements."""
-    above = parent(node)
-    if above is None:
-        return (node,)
-    if viewed(node) is None or node.target in _IDENTITIES:
-        return path(above)
-    if node.target in _RESHAPES:
-        # A reshape that is undone, as after an in-place op on it, leads back to its source.
-        source: Node | None = above
-        while source is not None:
-            if _spell(value(source).shape) == _spell(value(node).shape):
-                return path(source)
-            whole = viewed(source) is None or source.target in (*_RESHAPES, *_IDENTITIES)
-            source = parent(source) if whole else None
-    return (*path(above), _step(node.target, node.args[1:], node.kwargs))
+def lineage(node: Node) -> Iterator[Node]:
+    """Yields `node`, and each node on the way to its root."""
+    above: Node | None = node
+    while above is not None:
+        yield above
+        above = parent(above)
 
 
-def window(scatter: Node) -> Path:
-    """Returns the path of the elements that a scatter replaces."""
-    view = VIEW_OF_SCATTER[scatter.target]
-    return (*path(scatter.all_input_nodes[0]), _step(view, scatter.args[2:], scatter.kwargs))
+def placed(node: Node) -> Any:
+    """Returns a fake tensor that lies where `node` now does in its root, which rewrites change."""
+    *views, owner = lineage(node)
+    fake = value(owner)
+    for view in reversed(views):
+        if viewed(view) is not None:
+            target: Any = view.target
+            fake = target(fake, *value(view.args[1:]), **value(view.kwargs))
+    return fake
+
+
+def window(scatter: Node) -> Tensor:
+    """Returns the fake view of the elements that a scatter replaces."""
+    view, base = VIEW_OF_SCATTER[scatter.target], placed(scatter.all_input_nodes[0])
+    return view(base, *value(scatter.args[2:]), **value(scatter.kwargs))
+
+
+def coincide(a: Tensor, b: Tensor) -> bool:
+    """Proves that two fake views of one buffer are the same, or returns False."""
+    if a.dtype != b.dtype or not known_equal(a.shape, b.shape):
+        return False
+    return known_equal(a.storage_offset(), b.storage_offset()) and all(
+        known_equal(size, 1) or known_equal(a.stride(dim), b.stride(dim))
+        for dim, size in enumerate(a.shape)
+    )
+
+
+def known_equal(a: Any, b: Any) -> bool:
+    """Compares sizes without `==`, which would add a guard if they are symbolic."""
+    return statically_known_true(sym_eq(a, b))
 
 
 def value(node: Any) -> Any:
@@ -141,23 +153,3 @@ def _width(tensor: Tensor, pitch: Any = None) -> Any:
 
 def _apart(starts: tuple[Any, Any], lengths: tuple[Any, Any]) -> bool:
     return any(statically_known_true(starts[i] + lengths[i] <= starts[1 - i]) for i in (0, 1))
-
-
-def _step(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    defaults = [kwargs.get(name, default) for name, default in _defaults(target)[len(args) :]]
-    return (target, _spell([*args, *defaults]))
-
-
-@functools.cache
-def _defaults(target: Any) -> list[tuple[str, Any]]:
-    arguments = target._schema.arguments[1:] if hasattr(target, "_schema") else []
-    return [(argument.name, argument.default_value) for argument in arguments]
-
-
-def _spell(argument: Any) -> Any:
-    """Symbolic sizes are compared as text, because `==` on them would add a guard."""
-    if isinstance(argument, list | tuple):
-        return tuple(map(_spell, argument))
-    if isinstance(argument, Node):
-        return str(value(argument)) if isinstance(value(argument), torch.SymInt) else argument
-    return str(argument)

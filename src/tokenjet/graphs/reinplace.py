@@ -13,12 +13,15 @@ import torch
 from torch._higher_order_ops import auto_functionalize as functional
 from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tokenjet.graphs import aliases
-from tokenjet.graphs.aliases import VIEW_OF_SCATTER, path, root, value
+from tokenjet.graphs.aliases import VIEW_OF_SCATTER, coincide, known_equal, placed, root, value
 
 aten = torch.ops.aten
+
+# Views that work on any strides.
+_REORDERS = (aten.permute.default, aten.t.default, aten.transpose.int, aten.squeeze.dim)
 
 
 def reinplace(module: GraphModule) -> None:
@@ -33,7 +36,15 @@ class _Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._absolute = aliases.uses_storage_offsets(graph)
+        self._offsets = {
+            node: [base.storage_offset() for base in value(node.kwargs.get("_all_bases", ()))]
+            for node in graph.nodes
+            if node.target is functional.auto_functionalized_v2
+        }
+        # A symbolic offset is read back at run time, so no rewrite may move such a tensor.
+        self._absolute = aliases.uses_storage_offsets(graph) or any(
+            _is_symbolic(offset) for offsets in self._offsets.values() for offset in offsets
+        )
         # Nodes that are added stand before the current one, so they need no position.
         self._position = {node: index for index, node in enumerate(graph.nodes)}
         self._write_backs = {
@@ -61,7 +72,7 @@ class _Rewriter:
                 elif node in self._were_writes:
                     self._aten_op(node)
         for node in reversed(self._graph.nodes):
-            if not node.users and aliases.viewed(node) is not None:
+            if not node.users and (aliases.viewed(node) or node.target is operator.sub):
                 self._graph.erase_node(node)
 
     def _custom_op(self, node: Node) -> None:
@@ -76,21 +87,21 @@ class _Rewriter:
         reads: list[Node] = []
         torch.fx.node.map_arg(list(given.values()), reads.append)
 
+        def rebuild(view: Any, on: list[Node]) -> Any:
+            if view is None or isinstance(view, list):
+                return view and [rebuild(each, on) for each in view]
+            return self._view(view, on[view.base_index], self._offsets[node][view.base_index])
+
         targets = []
         for index, base in enumerate(bases):
-            parts = [self._view(v, base) for v in flat if v is not None and v.base_index == index]
+            parts = [rebuild(v, bases) for v in flat if v is not None and v.base_index == index]
             others = bases[:index] + bases[index + 1 :]
             if self._may_write(node, base, parts, reads + others):
                 targets.append(base)
             else:
                 targets.append(self._add(clone_preserve_strides, base, like=base))
 
-        def rebuild(view: Any) -> Any:
-            if isinstance(view, list):
-                return [rebuild(each) for each in view]
-            return None if view is None else self._view(view, targets[view.base_index])
-
-        given |= {name: rebuild(view) for name, view in views.items()}
+        given |= {name: rebuild(view, targets) for name, view in views.items()}
         args, kwargs = [], {}
         for argument in op._schema.arguments:
             passed = given.get(argument.name, argument.default_value)
@@ -113,32 +124,35 @@ class _Rewriter:
                 item.replace_input_with(node, call)
         self._graph.erase_node(node)
 
-    def _view(self, view: Any, base: Node) -> Node:
-        offset = value(base).storage_offset()
-        start: Any
-        end: Any
+    def _view(self, view: Any, base: Node, offset: Any) -> Node:
+        """Rebuilds a written view, which was recorded while `base` had this storage offset."""
+
+        def less(number: Any, shift: Any) -> Any:
+            if isinstance(number, Node) or isinstance(shift, Node):
+                return self._add(operator.sub, number, shift)
+            return number - shift
+
         if isinstance(view, functional.SliceViewInfo):
-            start, end = view.start, view.end
-            if _slices_count_from_storage() and not statically_known_true(offset == 0):
-                shift = self._add(_rows_before, base, view.dim) if _is_symbolic(offset) else None
-                shift = shift or offset // value(base).stride(view.dim)
-                start, end = (self._add(operator.sub, bound, shift) for bound in (start, end))
-            return self._add(aten.slice.Tensor, base, view.dim, start, end)
+            shift: Any = 0
+            if _slices_count_from_storage() and not known_equal(offset, 0):
+                stride = self._add(aten.sym_stride.int, base, view.dim)
+                shift = self._add(operator.floordiv, self._offset(base, offset), stride)
+            bounds = less(view.start, shift), less(view.end, shift)
+            return self._add(aten.slice.Tensor, base, view.dim, *bounds)
         if isinstance(view, functional.AsStridedViewInfo):
-            if _is_symbolic(offset):
-                offset = self._add(aten.sym_storage_offset.default, base)
-            skip: Any = view.storage_offset
-            if isinstance(offset, Node) or offset != 0:
-                skip = self._add(operator.sub, skip, offset)
+            skip = less(view.storage_offset, self._offset(base, offset))
             return self._add(aliases.strided_view, base, view.size, view.stride, skip)
         return base
+
+    def _offset(self, base: Node, traced: Any) -> Any:
+        return self._add(aten.sym_storage_offset.default, base) if _is_symbolic(traced) else traced
 
     def _aten_op(self, node: Node) -> None:
         op = _in_place_form(node.target)
         if op is None or not isinstance(target := node.args[0], Node):
             return
         old, new = value(target), value(node)
-        if old.dtype != new.dtype or not _known_equal(old.shape, new.shape):
+        if old.dtype != new.dtype or not known_equal(old.shape, new.shape):
             return
         reads: list[Node] = []
         torch.fx.node.map_arg((node.args[1:], node.kwargs), reads.append)
@@ -151,7 +165,7 @@ class _Rewriter:
         assert isinstance(base, Node) and isinstance(part, Node)
         if not self._layout_allows(node, base):
             return
-        if path(part) != aliases.window(node):
+        if root(part) is not root(base) or not coincide(placed(part), aliases.window(node)):
             where: dict[str, Any] = dict(node.kwargs)
             place = self._add(VIEW_OF_SCATTER[node.target], base, *node.args[2:], **where)
             if not self._may_write(node, base, [place], [part]):
@@ -161,7 +175,8 @@ class _Rewriter:
 
     def _write_back(self, node: Node) -> None:
         target, source = self._write_backs[node], node.args[1]
-        if isinstance(source, Node) and path(source) == path(target):
+        assert isinstance(source, Node)
+        if root(source) is target and coincide(placed(source), value(target)):
             self._replace(node, target)
 
     def _may_write(self, node: Node, base: Node, parts: list[Node], reads: Sequence[Node]) -> bool:
@@ -177,7 +192,7 @@ class _Rewriter:
             return False
         for read in reads:
             if root(read) is owner and not all(
-                aliases.disjoint(value(read), value(part)) for part in parts
+                aliases.disjoint(placed(read), placed(part)) for part in parts
             ):
                 return False
         return not any(
@@ -192,18 +207,23 @@ class _Rewriter:
             return False
         if user.target in VIEW_OF_SCATTER:
             window = aliases.window(user)
-            return all(path(part)[: len(window)] == window for part in parts)
+            return all(_lies_in(part, window) for part in parts)
         return user in self._write_backs
 
     def _layout_allows(self, node: Node, target: Node) -> bool:
         """The users of `node` were traced with its strides, which `target` may not have."""
-        old, new = value(target), value(node)
-        if _known_equal(old.stride(), new.stride()) and (
-            not self._absolute or _known_equal(old.storage_offset(), new.storage_offset())
+        old, new = placed(target), value(node)
+        if known_equal(old.stride(), new.stride()) and (
+            not self._absolute or known_equal(old.storage_offset(), new.storage_offset())
         ):
             return True
+        return self._only_stored(node)
+
+    def _only_stored(self, node: Node) -> bool:
         return all(
-            (user in self._write_backs or user.target in VIEW_OF_SCATTER)
+            self._only_stored(user)
+            if user.target in _REORDERS
+            else (user in self._write_backs or user.target in VIEW_OF_SCATTER)
             and user.args[0] is not node
             for user in node.users
         )
@@ -257,6 +277,15 @@ def _signature(op: Any) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
+def _lies_in(part: Node, window: torch.Tensor) -> bool:
+    for node in aliases.lineage(part):
+        if isinstance(fake := placed(node), torch.Tensor) and coincide(fake, window):
+            return True
+        if "strided" in str(node.target):  # Only such a view can reach outside what it views.
+            break
+    return False
+
+
 def _is_fresh(owner: Node) -> bool:
     """Constants, and whatever a higher-order op returns, may be someone else's memory."""
     while owner.target is operator.getitem:
@@ -271,16 +300,8 @@ def _repeats_elements(tensor: torch.Tensor) -> bool:
     )
 
 
-def _known_equal(a: Any, b: Any) -> bool:
-    return statically_known_true(sym_eq(a, b))
-
-
 def _is_symbolic(number: Any) -> bool:
     return isinstance(number, torch.SymInt)
-
-
-def _rows_before(base: torch.Tensor, dim: int) -> Any:
-    return base.storage_offset() // base.stride(dim)
 
 
 @functools.cache
