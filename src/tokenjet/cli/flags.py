@@ -16,6 +16,7 @@ _SETTING_HELP = {
     "dtype": "auto, bfloat16, float16 or float32.",
     "device": "auto, cpu, cuda or cuda:N.",
     "revision": "A branch, tag or commit on the hub.",
+    "tensor_parallel_size": "Split the model over this many GPUs, or CPU processes.",
     "max_model_len": "The most tokens in a prompt and its answer. Default: as many as fit.",
     "max_num_seqs": "The most requests that run at once.",
     "max_num_batched_tokens": "The most tokens in one step.",
@@ -29,6 +30,7 @@ _SETTING_HELP = {
     "skip_tokenizer_init": "Load no tokenizer: token ids in, token ids out.",
     "seed": "Seeds the requests that have no seed of their own.",
 }
+_SPELLINGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp")}
 _SAMPLING: dict[str, tuple[Any, str]] = {
     "max_tokens": (int | None, "The most tokens in an answer."),
     "temperature": (float | None, "0 is greedy. Default: the model's own, or 1."),
@@ -45,9 +47,18 @@ def with_settings(command: Command) -> Command:
     model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
     parameters = [_parameter("model", model, inspect.Parameter.empty)]
     for field in fields(EngineSettings)[1:]:
-        option = typer.Option(help=_SETTING_HELP[field.name])
+        option = typer.Option(*_SPELLINGS.get(field.name, ()), help=_SETTING_HELP[field.name])
         parameters.append(_parameter(field.name, Annotated[field.type, option], field.default))
-    return _expand(command, "settings", parameters, lambda values: EngineSettings(**values))
+    return _expand(command, "settings", parameters, _read_settings)
+
+
+def _read_settings(values: dict[str, Any]) -> EngineSettings:
+    settings = EngineSettings(**values)
+    if settings.tensor_parallel_size > 1:
+        from tokenjet.engine.ranks.worker import serve_if_worker
+
+        serve_if_worker(settings)  # so that only rank 0 opens the command's files and ports
+    return settings
 
 
 def with_sampling(command: Command) -> Command:

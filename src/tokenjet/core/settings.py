@@ -30,6 +30,7 @@ class EngineSettings:
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     revision: str | None = None
+    tensor_parallel_size: int = 1  # ranks that share the model, a process and a GPU each
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -53,6 +54,7 @@ class EngineSettings:
             check.refuse("device", "auto, cpu, cuda or cuda:N")
         check.store("device", str(self.device))
         check.text("revision", optional=True)
+        check.integer("tensor_parallel_size", 1, 1024)
         check.integer("max_model_len", 2, optional=True)
         check.integer("max_num_seqs", 1, optional=True)
         check.integer("max_num_batched_tokens", 1, optional=True)

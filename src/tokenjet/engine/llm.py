@@ -21,10 +21,10 @@ Conversation = Sequence[Mapping[str, Any]]
 class LLM:
     """Loads `model`, a hub id or a folder, and generates in the caller's process.
 
-    The settings have vLLM's names and meanings: dtype, device, revision, max_model_len,
-    max_num_seqs, max_num_batched_tokens, gpu_memory_utilization, kv_cache_memory_bytes,
-    block_size, kv_cache_dtype, quantization, enable_prefix_caching, enforce_eager,
-    skip_tokenizer_init and seed.
+    The settings have vLLM's names and meanings: dtype, device, revision, tensor_parallel_size,
+    max_model_len, max_num_seqs, max_num_batched_tokens, gpu_memory_utilization,
+    kv_cache_memory_bytes, block_size, kv_cache_dtype, quantization, enable_prefix_caching,
+    enforce_eager, skip_tokenizer_init and seed.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -25,20 +25,37 @@ def read_settings(model: Any, given: Mapping[str, Any]) -> EngineSettings:
     return EngineSettings(model, **given)
 
 
-def start(settings: EngineSettings) -> tuple[Intake, StepLoop]:
-    """Both halves of an engine in this process. What can fail quickly comes before the weights."""
+def start(
+    settings: EngineSettings, on_failure: Callable[[str], None] | None = None
+) -> tuple[Intake, StepLoop]:
+    """Both halves of an engine in this process. What can fail quickly comes before the weights.
+
+    `on_failure` hears at once, on another thread, if a rank fails, though no step may be running.
+    """
+    if settings.tensor_parallel_size > 1:
+        from tokenjet.engine.ranks.worker import serve_if_worker
+
+        serve_if_worker(settings)
     source = open_model(settings.model, settings.revision)
     tokenizer = None if settings.skip_tokenizer_init else Tokenizer(source.folder)
-    loop = start_loop(source, settings, tokenizer)
+    loop = start_loop(source, settings, tokenizer, on_failure)
     return Intake(source, loop.limits, tokenizer, settings.seed), loop
 
 
 def start_loop(
-    source: ModelSource, settings: EngineSettings, tokenizer: Tokenizer | None
+    source: ModelSource,
+    settings: EngineSettings,
+    tokenizer: Tokenizer | None,
+    on_failure: Callable[[str], None] | None = None,
 ) -> StepLoop:
     """Loads the model. The tokenizer is only for structured outputs."""
     log_to_stderr()
-    runner = make_runner(source, settings)
+    if settings.tensor_parallel_size == 1:
+        runner = make_runner(source, settings)
+    else:
+        from tokenjet.engine.ranks.leader import Leader
+
+        runner = Leader(source, settings, on_failure)
     ends = eos_token_ids(source, tokenizer)
     grammars = GrammarCompiler(tokenizer, runner.limits.vocab_size, ends) if tokenizer else None
     return StepLoop(runner, settings.enable_prefix_caching, grammars)

@@ -21,7 +21,7 @@ _SIGNATURES = {
 }
 
 
-class CollectiveError(RuntimeError):
+class CollectiveError(ConnectionError):
     """A collective failed, usually because of something that happened on another rank."""
 
 

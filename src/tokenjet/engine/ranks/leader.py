@@ -1,0 +1,99 @@
+"""Rank 0: a runner that has every worker make the same calls as it does."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tokenjet.core.settings import EngineSettings
+from tokenjet.core.step import StepPlan, StepResult, TokenMasks
+from tokenjet.engine.loop import PendingStep
+from tokenjet.engine.ranks.messages import Forward, Sample
+from tokenjet.engine.ranks.team import Team
+from tokenjet.source import ModelSource
+
+if TYPE_CHECKING:
+    from tokenjet.ops import TuningResult
+
+
+class Leader:
+    """Orders go out before rank 0 runs them and get no answer, so steps overlap on every rank."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: EngineSettings,
+        on_failure: Callable[[str], None] | None = None,
+    ) -> None:
+        self.team = team = Team(on_failure)
+        try:
+            with team.step():
+                settings, group = team.start(source, settings)
+                from tokenjet.runner import Runner
+
+                self._own = Runner(source, settings, group)
+        except BaseException:
+            team.close()
+            raise
+        team.started()
+        self.limits = self._own.limits
+        self._close = weakref.finalize(self, _close, team, self._own.close, os.getpid())
+
+    def forward(self, plan: StepPlan) -> None:
+        with self.team.step():
+            self.team.send(Forward.of(plan))
+            self._own.forward(plan)
+            self.team.orders_done += 1
+
+    def sample(self, masks: TokenMasks | None) -> PendingStep:
+        with self.team.step():
+            self.team.send(Sample.of(masks))
+            pending = self._own.sample(masks)
+            self.team.orders_done += 1
+        return _Pending(self.team, pending, self._own.check)
+
+    def close(self) -> None:
+        """Also runs when the engine is dropped, and when the interpreter exits."""
+        self._close()
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    team: Team
+    own: PendingStep
+    check: Callable[[], None]
+
+    def wait(self) -> StepResult:
+        if self.team.reported:
+            # The loop is dropping its steps after an error, which another one would only hide.
+            return StepResult(np.zeros(0, np.int32))
+        # Ctrl-C while rank 0 only waits leaves the ranks in step, so the engine goes on.
+        with self.team.step(harmless=(KeyboardInterrupt,)):
+            result = self.own.wait()
+            self.check()
+        return result
+
+
+def _close(team: Team, close_own: Callable[[], None], owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has the sockets too, but not the workers
+        team.close(close_own)
+
+
+def tune_on_ranks(
+    source: ModelSource,
+    settings: EngineSettings,
+    progress: Callable[[int, int, TuningResult | None], None],
+    retune: bool,
+) -> list[TuningResult]:
+    """`runner.tuning.tune_model`, with every rank timing each tactic in lockstep."""
+    with closing(Team()) as team, team.step():
+        settings, group = team.start(source, settings, retune)
+        from tokenjet.runner.tuning import tune_model
+
+        return tune_model(source, settings, progress, retune, group)

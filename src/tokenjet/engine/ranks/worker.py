@@ -1,0 +1,146 @@
+"""Every rank but 0: it carries out rank 0's orders, and ends when that does."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from tokenjet.core.errors import TokenjetError
+from tokenjet.core.settings import EngineSettings
+from tokenjet.engine.ranks import links
+from tokenjet.engine.ranks.layout import Torchrun, device_of
+from tokenjet.engine.ranks.messages import Failure, Forward, Order, Sample, Start
+from tokenjet.engine.ranks.watch import Watch
+from tokenjet.engine.wire import FrameReader
+from tokenjet.source import open_model
+
+_VERDICT_S = 10.0  # for rank 0 to say whose fault a failed collective was
+
+
+class Worker:
+    def __init__(self, rank: int, size: int, link: links.Link, place: Torchrun | None) -> None:
+        self._rank, self._size, self._link, self._place = rank, size, link, place
+        self._group: Any = None
+        self._orders_done = 0
+        self._watch = Watch([link], self._progress, self._end)
+
+    def run(self, open_store: Callable[[], Any]) -> None:
+        """Returns once rank 0 has closed the engine. A failure on any rank ends the process."""
+        self._watch.start()
+        try:
+            self._work(open_store)
+        except Exception as error:
+            if isinstance(error, ConnectionError):  # a failed collective is one
+                time.sleep(_VERDICT_S)
+            elif not isinstance(error, TokenjetError | OSError):
+                traceback.print_exc()
+            said = str(error) if isinstance(error, TokenjetError | OSError) else f"{error!r}."
+            failure = Failure(f"Rank {self._rank} failed: {said}", type(error).__name__)
+            self._watch.tell(failure)
+            time.sleep(_VERDICT_S)  # leaving first would look like a crash
+            self._end(failure)
+        self._watch.stop()
+        self._link.orders.close()
+
+    def _work(self, open_store: Callable[[], Any]) -> None:
+        import torch
+
+        from tokenjet.parallel.group import Group
+        from tokenjet.runner import Runner
+        from tokenjet.runner.device import resolve
+
+        orders, place = self._orders(), self._place
+        if not isinstance(start := next(orders), Start):
+            return
+        logging.getLogger("tokenjet").setLevel(logging.WARNING)  # rank 0 speaks for all
+        settings = EngineSettings(**start.settings)
+        device = device_of(settings.device, place.local_rank if place else self._rank)
+        settings, address = replace(settings, device=device), None
+        if start.address is None:
+            source = replace(open_model(os.fsdecode(start.folder)), name=settings.model)
+        else:
+            source = open_model(settings.model, settings.revision)
+            address = links.own_address([self._link]) or start.address
+        if start.threads is not None:
+            torch.set_num_threads(start.threads)
+        self._group = group = Group(self._rank, self._size)
+        group.join(open_store(), resolve(source, settings).device, address)
+        if start.retune is None:
+            runner = Runner(source, settings, group)
+            self._watch.starting = False
+            self._step(runner, orders)
+            runner.close()
+        else:
+            from tokenjet.runner.tuning import tune_model
+
+            tune_model(source, settings, lambda *_: None, start.retune, group)
+            next(orders)
+        group.close()
+
+    def _step(self, runner: Any, orders: Iterator[Order]) -> None:
+        """Like the step loop, it enqueues a step before it waits for the one before."""
+        in_flight = None
+        for order in orders:
+            if isinstance(order, Forward):
+                runner.forward(order.plan())
+                self._orders_done += 1
+            elif isinstance(order, Sample):
+                before, in_flight = in_flight, runner.sample(order.masks())
+                self._orders_done += 1
+                if before is not None:
+                    before.wait()  # its upload buffer is about to be used again
+                    runner.check()
+            else:
+                return
+
+    def _orders(self) -> Iterator[Order]:
+        reader = FrameReader[Order](Order)
+        while data := self._link.orders.recv(1 << 18):
+            yield from reader.feed(data)
+        raise ConnectionError("Rank 0 hung up.")
+
+    def _progress(self) -> int:
+        return self._orders_done + (0 if self._group is None else self._group.collectives)
+
+    def _end(self, failure: Failure) -> NoReturn:
+        """At once, because the main thread may be stuck in a collective for good."""
+        with suppress(OSError, ValueError):
+            if failure.message:
+                sys.stderr.write(f"tokenjet: rank {self._rank} ends: {failure.message}\n")
+            sys.stderr.flush()
+            sys.stdout.flush()
+        os._exit(1)
+
+
+def serve_if_worker(settings: EngineSettings) -> None:
+    """Under torchrun, every process but rank 0 works here until the engine closes, then exits."""
+    place = Torchrun.find(settings.tensor_parallel_size)
+    if place is not None and place.rank > 0:
+        store = links.torchrun_store(place)
+        Worker(place.rank, place.size, links.dial(place, store), place).run(lambda: store)
+        sys.exit(0)
+
+
+def main() -> None:
+    """The arguments are as `links.spawn` gives them."""
+    # A terminal or a service manager signals every process, but the end is rank 0's to decide.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    rank, size, *descriptors = map(int, sys.argv[1:5])
+    orders, health = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+    for end in (orders, health):
+        end.set_inheritable(False)
+    Worker(rank, size, links.Link(0, orders, health), None).run(
+        lambda: links.file_store(sys.argv[5])
+    )
+
+
+if __name__ == "__main__":
+    main()
