@@ -1,6 +1,8 @@
 """Capture steps around eager functions, and a replay equals a call."""
 
 import gc
+import weakref
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -45,6 +47,26 @@ def test_replay_reads_new_inputs_and_the_batch_by_reference(pool, device):
         graph.replay()
         assert_close(graph.output, (x[:, 1::3] + 1) * batch.scale - 1)
     assert batch.calls == 2
+
+
+def test_neither_outputs_nor_eager_arguments_are_kept_alive(pool, device):
+    @dataclass(frozen=True, slots=True)
+    class Result:
+        parts: list[Tensor]
+
+    x, made = torch.ones(2, device=device), []
+
+    def fn():
+        y = x + 1
+        made.append(y if device.type == "cpu" else weakref.ref(y))
+        scale_into(y, y, SimpleNamespace(scale=2, calls=0))
+        return Result([y])
+
+    graph = pool.capture(fn)
+    graph.replay()
+    assert graph.output.parts[0].tolist() == [4, 4]
+    # The simulation has no pool, so it must keep every tensor.
+    assert graph.output.parts[0] is not made[0] if device.type == "cpu" else made[0]() is None
 
 
 def test_full_capture_goes_through_eager_functions(pool, device):

@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ X = torch.arange(3.0)
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_plain_tensors_skip_the_dispatcher(device, mode, monkeypatch):
-    monkeypatch.setattr(mix, "overload", None)
+    monkeypatch.setattr(mix, "overload", SimpleNamespace(_schema=mix.overload._schema))
     monkeypatch.setattr(mix, "_run", None)
     with mode():
         x, total = X.to(device), torch.zeros(3, device=device)

@@ -1,5 +1,7 @@
 """Captures a callable as CUDA graphs with eager calls between them, and replays it."""
 
+import copy
+import dataclasses
 import os
 import traceback
 from collections.abc import Callable
@@ -7,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from tokenjet.graphs.marks import ACTIVE, Mark
 from tokenjet.graphs.weak import has_plain_memory, same_view, weak_ref
@@ -88,7 +90,7 @@ class GraphPool:
                 capture.end_piece()
                 if run:
                     capture.catch_up()
-                output = tree_map_only(Tensor, capture.hold, result)
+                output = tree_map(capture.hold_result, result)
         except (CaptureError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -136,6 +138,16 @@ class _Capture:
         if isinstance(value, Tensor) and self._in_reach(value):
             return weak_ref(value)
         return value
+
+    def hold_result(self, leaf: Any) -> Any:
+        """As `hold`, and also inside a dataclass, which a pytree does not enter."""
+        if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+            return self.hold(leaf)
+        held = copy.copy(leaf)
+        for field in dataclasses.fields(leaf):
+            weak = tree_map(self.hold_result, getattr(leaf, field.name))
+            object.__setattr__(held, field.name, weak)  # It may be frozen.
+        return held
 
     def step_around(self, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.end_piece()
