@@ -113,7 +113,17 @@ def paged(lengths, kv_heads, size, block_size, dtype):
 
 
 def attention_call(
-    counts, lengths, heads, size, dtype=BF16, *, block=16, window=0, sinks=False, fp8=False, splits=1
+    counts,
+    lengths,
+    heads,
+    size,
+    dtype=BF16,
+    *,
+    block=16,
+    window=0,
+    sinks=False,
+    fp8=False,
+    splits=1,
 ):
     (q_heads, kv_heads), offsets = heads, [0, *itertools.accumulate(counts)]
     cache, tables, rows = paged(lengths, kv_heads, size, block, FP8 if fp8 else dtype)

@@ -29,7 +29,10 @@ def _tensors(function, args, device):
 
 def assert_matches(call, device):
     """The results agree, and so do the arguments afterwards."""
-    got, expected = _tensors(call.kernel, call.args, device), _tensors(call.reference, call.args, "cpu")
+    got, expected = (
+        _tensors(call.kernel, call.args, device),
+        _tensors(call.reference, call.args, "cpu"),
+    )
     for i, (a, b) in enumerate(zip(got, expected, strict=True)):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"tensor {i}"
         if a.is_floating_point():

@@ -14,7 +14,9 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 def _view(tensor, change):
     data = change(tensor.handle.data)
-    return tl.tensor(TensorHandle(data, tensor.dtype), tl.block_type(tensor.dtype, list(data.shape)))
+    return tl.tensor(
+        TensorHandle(data, tensor.dtype), tl.block_type(tensor.dtype, list(data.shape))
+    )
 
 
 class Shared:

@@ -36,7 +36,9 @@ def _dot(self, a, b, acc, *precision):
 
 
 def _fma_bf16x2(*registers):
-    a, b, c = (_wide(np.array(r, np.uint32, ndmin=1).view(np.uint16), tl.bfloat16) for r in registers)
+    a, b, c = (
+        _wide(np.array(r, np.uint32, ndmin=1).view(np.uint16), tl.bfloat16) for r in registers
+    )
     return _convert(a * b + c[0], tl.float32, tl.bfloat16).view(np.uint32)
 
 

@@ -57,7 +57,9 @@ def test_every_op_passes_opcheck():
         namespace, name = op.name.split("::")
         fp8 = any(getattr(arg, "dtype", None) == torch.float8_e4m3fn for arg in args)
         checks = ["test_faketensor", "test_autograd_registration"] + ["test_schema"] * (not fp8)
-        args = [a.nan_to_num(0) if getattr(a, "dtype", 0) == torch.bfloat16 else plain(a) for a in args]
+        args = [
+            a.nan_to_num(0) if getattr(a, "dtype", 0) == torch.bfloat16 else plain(a) for a in args
+        ]
         overload = getattr(getattr(torch.ops, namespace), name).default
         torch.library.opcheck(overload, tuple(args), test_utils=checks)
 

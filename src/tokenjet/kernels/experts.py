@@ -27,7 +27,8 @@ def _project(
         matrix = mxfp4.unpack(matrix, scales[expert], gains[expert])[:, : x.shape[1]]
     elif scales is not None:
         matrix = dequantize(matrix, scales[expert])
-    y = F.linear(x.to(matrix.dtype), matrix).float()
+    dtype = torch.promote_types(x.dtype, matrix.dtype)
+    y = F.linear(x.to(dtype), matrix.to(dtype)).float()
     return y if bias is None else y + bias[expert]
 
 
@@ -54,7 +55,7 @@ def experts(
             active = gate * torch.sigmoid(1.702 * gate) * (linear.clamp(-limit, limit) + 1)
         else:
             active = F.silu(gate) * linear
-        y = _project(active, expert, down, down_scales, down_gains, down_bias)
+        y = _project(active.to(x.dtype), expert, down, down_scales, down_gains, down_bias)
         out[token] += y * weights[token, place, None]
     return out.to(x.dtype)
 
@@ -72,7 +73,8 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
         return False
     if tile.gluon:
         whole = x.shape[1] % 64 == up.shape[1] * 8 % 64 == 0  # both GEMMs take whole chunks
-        if (up.dtype, x.dtype, card(x).capability) != (torch.int16, torch.bfloat16, 90) or not whole:
+        suited = (up.dtype, x.dtype, card(x).capability) == (torch.int16, torch.bfloat16, 90)
+        if not (suited and whole):
             return False
     load = power_of_two(len(x)) * ids.shape[1] / len(up)  # an expert's tokens, on average
     if tile.tokens == 1:

@@ -65,20 +65,21 @@ def _plan(setup: Setup, sequences: int, tokens: int, params: SamplingParams = _P
     return StepPlan(rows, rows * 0, counts, rows >= 0, admissions, np.zeros((0, 4), np.int32))
 
 
-def _run_every_size(stepper: Stepper) -> None:
+def run_every_size(stepper: Stepper) -> None:
     setup, passes, inputs = stepper.setup, stepper.passes, stepper.inputs
+    synchronize = torch.get_device_module(setup.device).synchronize
     whole, passes.model = passes.model, abridge(passes.model)
     for size in bucket_sizes(setup.max_tokens):
         plan = _plan(setup, 1, size)
         passes.model.finish(*passes.trunk(plan, int((plan.counts == 1).sum())))
-        torch.cuda.current_stream().synchronize()  # before the upload's buffer is used again
+        synchronize()  # before the upload's buffer is used again
     for size in bucket_sizes(setup.max_seqs):
         plan = _plan(setup, size, size)
         inputs.upload(plan, size, size, 1)
         for splits in (1, passes.splits_at(size), passes.splits_at(setup.max_seqs)):
             logits, _ = passes.run_decode(size, splits)
         passes.model.finish(*passes.trunk(plan, size)[:2])
-        torch.cuda.current_stream().synchronize()
+        synchronize()
     inputs.sampler.draw(logits[:1].float(), inputs.rows[:1], inputs.lengths[:1])
     for size in bucket_sizes(SCORED_ROWS):
         whole.head(whole.embeddings.new_zeros((size, whole.shape.hidden_size)))
@@ -88,17 +89,23 @@ def _run_every_size(stepper: Stepper) -> None:
 def compile_kernels(stepper: Stepper) -> None:
     """Compile all that any step can launch. It needs the weights' addresses, not their values."""
     with compiling():
-        _run_every_size(stepper)
+        run_every_size(stepper)
 
 
-def peak_bytes(stepper: Stepper, sequences: int, tokens: int, costliest: bool) -> int:
-    """Run a step, and return the memory that it took beyond what was held before."""
-    setup, vocab_size = stepper.setup, stepper.passes.model.shape.vocab_size
-    plan = _plan(setup, sequences, tokens, _COSTLIEST if costliest else _PLAIN)
-    masks = TokenMasks(plan.rows, np.full((len(plan.rows), cdiv(vocab_size, 32)), -1, np.int32))
+def run_step(stepper: Stepper, sequences: int, tokens: int, costliest: bool) -> StepPlan:
+    """Run a step of this size. The costliest has every setting that takes memory."""
+    plan = _plan(stepper.setup, sequences, tokens, _COSTLIEST if costliest else _PLAIN)
+    words = cdiv(stepper.passes.model.shape.vocab_size, 32)
+    masks = TokenMasks(plan.rows, np.full((len(plan.rows), words), -1, np.int32))
+    stepper.forward(plan)
+    stepper.sample(masks if costliest else None).wait()
+    return plan
+
+
+def peak_bytes(stepper: Stepper, tokens: int, costliest: bool) -> int:
+    """The memory that a step of the most sequences takes, beyond what was held before it."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    stepper.forward(plan)
-    stepper.sample(masks if costliest else None).wait()
+    run_step(stepper, stepper.setup.max_seqs, tokens, costliest)
     return torch.cuda.max_memory_reserved() - before

@@ -51,11 +51,11 @@ class Runner:
 
     def forward(self, plan: StepPlan) -> None:
         with self._on_device():
-            self._open().forward(plan)
+            self.stepper.forward(plan)
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         with self._on_device():
-            return self._open().sample(masks)
+            return self.stepper.sample(masks)
 
     def close(self) -> None:
         on_gpu = self._setup.device.type == "cuda"
@@ -68,7 +68,8 @@ class Runner:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _open(self) -> Stepper:
+    @property
+    def stepper(self) -> Stepper:
         if self._stepper is None:
             raise EngineError("The engine is closed. Start a new one.")
         return self._stepper
@@ -116,10 +117,10 @@ class Runner:
 def _measure(stepper: Stepper, settings: EngineSettings, free_at_start: int) -> int:
     """The bytes that the KV cache may take, after rehearsing the costliest step."""
     setup, graphs = stepper.setup, 0
-    step = rehearsal.peak_bytes(stepper, setup.max_seqs, setup.max_tokens, costliest=True)
+    step = rehearsal.peak_bytes(stepper, setup.max_tokens, costliest=True)
     if not settings.enforce_eager:
         tokens = max(stepper.passes.trunk_sizes[-1], setup.max_seqs)
-        graphs = rehearsal.peak_bytes(stepper, setup.max_seqs, tokens, costliest=False) * 3 // 2
+        graphs = rehearsal.peak_bytes(stepper, tokens, costliest=False) * 3 // 2
         graphs += _GRAPH_BYTES_PER_LAYER * len(stepper.passes.model.layers)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()

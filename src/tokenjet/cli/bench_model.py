@@ -1,0 +1,101 @@
+"""`tokenjet bench MODEL`: the standard workloads, or a profile of their steps."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenjet.cli.app import note
+from tokenjet.cli.flags import with_settings
+from tokenjet.cli.workloads import Workloads
+from tokenjet.core.errors import SettingError
+from tokenjet.core.params import SamplingParams
+from tokenjet.core.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from tokenjet.runner.profile import StepProfile
+
+_CPU_SHRINK = 16
+_LONGEST = 4097  # tokens in the longest request of the workloads
+
+
+@with_settings
+def bench_model(
+    settings: EngineSettings,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel beside its floor. Needs a GPU.")
+    ] = False,
+    traces: Annotated[
+        Path, typer.Option(help="The folder for --profile's Chrome traces.", file_okay=False)
+    ] = Path("traces"),
+) -> None:
+    """Measure latency and throughput on random prompts, sized to the device."""
+    started = time.perf_counter()
+    from tokenjet import LLM
+    from tokenjet.runner.device import resolve
+    from tokenjet.source import open_model
+
+    source = open_model(settings.model, settings.revision)
+    setup = resolve(source, settings)
+    on_gpu = setup.device.type == "cuda"
+    batch = settings.max_num_seqs or (256 if on_gpu else 32)
+    settings = replace(settings, max_num_seqs=batch, skip_tokenizer_init=True)
+    if profile:
+        if not on_gpu:
+            raise SettingError("--profile times GPU kernels. Run it on a GPU, or leave it out.")
+        _profile(settings, traces)
+        return
+    shrink = max(1 if on_gpu else _CPU_SHRINK, -(-_LONGEST // setup.max_len))
+    if shrink > 64:
+        raise SettingError(f"A context of {setup.max_len} is too short. Set --max-model-len 128.")
+    if shrink > 1:
+        note(
+            f"Lengths are 1/{shrink} of the standard ones, to suit {setup.device} and the context."
+        )
+    with LLM(**asdict(settings)) as llm:
+        workloads = Workloads(llm, SamplingParams, batch, source.shape.vocab_size, shrink)
+        workloads.seconds([(64 // shrink, 4)] * 16)
+        print(f"{'start_s':16}{time.perf_counter() - started:>10.1f}", flush=True)
+        for name, value in workloads.rows():
+            print(f"{name:16}{value:>10,}", flush=True)
+
+
+def _profile(settings: EngineSettings, traces: Path) -> None:
+    from tokenjet.runner import Runner
+    from tokenjet.runner.profile import fits, profile_step
+    from tokenjet.runner.roofline import Load, measure_rates
+    from tokenjet.source import open_model
+
+    traces.mkdir(parents=True, exist_ok=True)
+    rates = measure_rates()
+    print(
+        f"Floors: {rates.bytes_per_us / 1e6:.2f} TB/s, {rates.flops_per_us / 1e6:.0f} TFLOP/s, "
+        f"and {rates.fp8_flops_per_us / 1e6:.0f} in FP8, as measured now."
+    )
+    runner = Runner(open_model(settings.model, settings.revision), settings)
+    loads = {
+        "decode-1": Load(1, 1, 256),
+        "decode-32": Load(32, 1, 256),
+        "decode-full": Load(runner.limits.max_num_seqs, 1, 768),
+        "prefill-512": Load(1, 512, 512),
+        "prefill-8192": Load(2, 4096, 4096),
+    }
+    for name, load in loads.items():
+        if fits(load, runner.limits):
+            params, path = SamplingParams(temperature=0), traces / f"{name}.json"
+            print_profile(name, profile_step(runner, load, rates, params, path))
+    runner.close()
+    note(f"Chrome traces are in {traces}.")
+
+
+def print_profile(name: str, profile: "StepProfile") -> None:
+    print(f"\n{name}: {profile.step_us:,.0f} µs a step, GPU idle {profile.idle_share:.1%}")
+    print(f"  {'stage':10}{'µs':>9}{'floor':>9}{'share':>7}  kernels")
+    for stage in sorted(profile.stages, key=lambda stage: -stage.time_us):
+        kernels = ", ".join(f"{name[:32]} {us:,.0f}" for name, us in stage.kernels.items())
+        share = stage.floor_us / max(stage.time_us, 1e-3)
+        print(
+            f"  {stage.name:10}{stage.time_us:9,.0f}{stage.floor_us:9,.0f}{share:7.0%}  {kernels}"
+        )

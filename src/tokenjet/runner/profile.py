@@ -1,0 +1,139 @@
+"""Time a step's kernels on the GPU, and set each stage beside its floor."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tokenjet.core.params import SamplingParams
+from tokenjet.core.step import Admission, Limits, StepPlan
+from tokenjet.kernels.launch import cdiv
+from tokenjet.runner.roofline import Load, Rates, gemm_floors, other_floors
+from tokenjet.runner.runner import Runner
+
+_GEMM = re.compile(r"^_tiled|^_one_row|^nvjet|cutlass|xmma|^(?!grouped).*gem[mv]", re.IGNORECASE)
+_STAGES = {
+    "attention": ("_decode", "_merge", "_prefill"),
+    "norm": ("_rms_norm",),
+    "rope": ("_rope_cache",),
+    "experts": ("_route", "group", "add_pairs"),
+    "sampling": ("_find_cutoffs", "_draw", "_pick"),
+    "inputs": ("_write_cells", "_prepare", "Memcpy"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    name: str
+    kernels: dict[str, float]  # microseconds a step
+    floor_us: float
+
+    @property
+    def time_us(self) -> float:
+        return sum(self.kernels.values())
+
+
+@dataclass(frozen=True, slots=True)
+class StepProfile:
+    step_us: float
+    idle_share: float
+    stages: list[Stage]
+
+
+def trace(
+    run: Callable[[], object], path: Path | None = None
+) -> tuple[list[tuple[str, float]], float]:
+    """Each kernel that `run` launches with its microseconds, and the GPU's idle microseconds.
+
+    Kernels overlap, so each is charged from the end of the one before it.
+    """
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        run()
+        torch.cuda.synchronize()
+    if path is not None:
+        profiler.export_chrome_trace(str(path))
+    spans = sorted(
+        (event.start_ns(), event.duration_ns(), event.name())
+        for event in profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+        if event.device_type() == torch.autograd.DeviceType.CUDA
+    )
+    kernels, idle_ns, now = [], 0, spans[0][0]
+    for start, duration, name in spans:
+        idle_ns += max(start - now, 0)
+        kernels.append((name, max(start + duration - max(start, now), 0) / 1e3))
+        now = max(now, start + duration)
+    return kernels, idle_ns / 1e3
+
+
+def fits(load: Load, limits: Limits) -> bool:
+    blocks = load.sequences * len(limits.group_windows) * cdiv(load.length, limits.block_size)
+    return (
+        load.sequences <= limits.max_num_seqs
+        and load.sequences * load.count <= limits.max_num_batched_tokens
+        and load.length <= limits.max_model_len
+        and blocks <= limits.num_blocks
+    )
+
+
+def _plan(load: Load, limits: Limits, params: SamplingParams) -> StepPlan:
+    rows, rng = np.arange(load.sequences, dtype=np.int32), np.random.default_rng(0)
+    shape = len(limits.group_windows), load.sequences, cdiv(load.length, limits.block_size)
+    cells = np.indices(shape).reshape(3, -1)
+    writes = np.vstack((cells, rng.permutation(cells.shape[1]))).T.astype(np.int32)
+    known = load.length - (load.count == 1)
+    prompts = rng.integers(limits.vocab_size, size=(load.sequences, known + 1), dtype=np.int32)
+    admissions = tuple(
+        Admission(row, prompts[row], known, params, row, (), None) for row in rows.tolist()
+    )
+    counts = np.full_like(rows, load.count)
+    return StepPlan(rows, load.length - counts, counts, rows >= 0, admissions, writes)
+
+
+def profile_step(
+    runner: Runner,
+    load: Load,
+    rates: Rates,
+    params: SamplingParams,
+    path: Path | None = None,
+    steps: int = 8,
+) -> StepProfile:
+    """Repeat one step, overlapped as the engine runs them. It overwrites the KV cache."""
+    passes, first = runner.stepper.passes, _plan(load, runner.limits, params)
+    with torch.inference_mode():  # zeros would draw less power, and run faster than real data
+        for cache in passes.caches:
+            used = cache.pages[: len(first.block_writes)]
+            used.copy_(torch.randn(used.shape[1:], device=used.device))
+
+    def run(plan: StepPlan, times: int) -> None:
+        pending = []
+        for _ in range(times):
+            runner.forward(plan)
+            pending.append(runner.sample(None))
+            if len(pending) == 2:
+                pending.pop(0).wait()
+        pending[0].wait()
+
+    again = replace(first, admissions=(), block_writes=first.block_writes[:0])
+    run(first, 2)
+    kernels, idle_us = trace(lambda: run(again, steps), path)
+
+    gemms = list(gemm_floors(passes.model, load, rates))
+    floors = Counter(other_floors(passes.model, load, rates, passes.caches[0].pages.element_size()))
+    for name, floor_us in gemms:
+        floors[name] += floor_us
+    order, gemm = cycle(name for name, _ in gemms), "inputs"
+    times: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for name, time_us in kernels:
+        if _GEMM.search(name):
+            gemm = next(order)
+        # A kernel of no other stage finishes the GEMM before it.
+        stage = next((stage for stage, starts in _STAGES.items() if name.startswith(starts)), gemm)
+        times[stage][name] += time_us / steps
+    total_us = idle_us + sum(time_us for _, time_us in kernels)
+    stages = [Stage(name, dict(by_kernel), floors[name]) for name, by_kernel in times.items()]
+    return StepProfile(total_us / steps, idle_us / total_us, stages)

@@ -1,0 +1,104 @@
+"""The least time that each stage of a step can take on this GPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tokenjet.kernels.launch import card
+from tokenjet.kernels.quantize import FP8
+from tokenjet.layers.linear import Linear
+from tokenjet.layers.mlp import MLP, Mixture
+from tokenjet.models.decoder import Decoder
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    bytes_per_us: float
+    flops_per_us: float
+    fp8_flops_per_us: float
+
+    def floor_us(self, size_bytes: float, flops: float = 0, fp8: bool = False) -> float:
+        rate = self.fp8_flops_per_us if fp8 else self.flops_per_us
+        return max(size_bytes / self.bytes_per_us, flops / rate)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A step of equal sequences, each adding `count` tokens to reach `length`."""
+
+    sequences: int
+    count: int
+    length: int
+
+
+def _best_us(run: Callable[[], object]) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+    for event in events:
+        run()
+        event.record()
+    torch.cuda.synchronize()
+    return 1e3 * min(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def measure_rates() -> Rates:
+    """Time a large read and large products, on random data."""
+    size = 8192
+    data = torch.randn(8 * size, size, dtype=torch.bfloat16, device="cuda")
+    a, b, one = data[:size], data[size : 2 * size], torch.ones((), device="cuda")
+    plain = fp8 = 2 * size**3 / _best_us(lambda: a @ b.t())
+    if card(data).has_fp8:
+        operands = a.to(FP8), b.to(FP8).t(), one, one
+        fp8_us = _best_us(
+            lambda: torch._scaled_mm(*operands, out_dtype=a.dtype, use_fast_accum=True)
+        )
+        fp8 = 2 * size**3 / fp8_us
+    return Rates(data.nbytes / _best_us(data.view(torch.float32).sum), plain, fp8)
+
+
+def gemm_floors(model: Decoder, load: Load, rates: Rates) -> Iterator[tuple[str, float]]:
+    """The step's dense GEMMs in the order that they run, each with its floor."""
+
+    def floor(linear: Linear, rows: int) -> float:
+        weight = linear.weight
+        return rates.floor_us(weight.nbytes, 2 * rows * weight.numel(), weight.dtype == FP8)
+
+    for layer in model.layers:
+        tokens = load.sequences * load.count
+        yield "qkv", floor(layer.attention.qkv, tokens)
+        if layer is model.layers[-1]:
+            tokens = load.sequences
+        yield "out", floor(layer.attention.out, tokens)
+        if isinstance(layer.mlp, MLP):
+            yield "gate_up", floor(layer.mlp.gate_up, tokens)
+            yield "down", floor(layer.mlp.down, tokens)
+        else:
+            yield "router", floor(layer.mlp.router, tokens)
+    yield "lm_head", floor(model.lm_head, load.sequences)
+
+
+def other_floors(
+    model: Decoder, load: Load, rates: Rates, cache_item_bytes: int
+) -> dict[str, float]:
+    """The floors of the other stages, over all layers. Experts are taken as evenly chosen."""
+    floors = dict.fromkeys(("attention", "norm", "rope", "experts"), 0.0)
+    tokens, item_bytes = load.sequences * load.count, model.embeddings.element_size()
+    for layer in model.layers:
+        attention, mlp = layer.attention, layer.mlp
+        size, window = attention.head_size, attention.window or load.length
+        read = load.sequences * min(load.length, window + load.count - 1)
+        seen = tokens * min(load.length - (load.count - 1) / 2, window)
+        floors["attention"] += rates.floor_us(
+            read * attention.num_kv_heads * 2 * size * cache_item_bytes,
+            4 * seen * attention.num_heads * size,
+        )
+        floors["norm"] += rates.floor_us(8 * tokens * model.shape.hidden_size * item_bytes)
+        floors["rope"] += rates.floor_us(2 * tokens * len(attention.qkv.weight) * item_bytes)
+        if isinstance(mlp, Mixture):
+            shape, rows = mlp.shape, load.sequences if layer is model.layers[-1] else tokens
+            stored = sum(t.nbytes for t in (*mlp.gate_up, *mlp.down) if t is not None)
+            used = 1 - (1 - shape.per_token / shape.count) ** rows
+            flops = 6 * rows * shape.per_token * shape.inner_size * model.shape.hidden_size
+            floors["experts"] += rates.floor_us(stored * used, flops)
+    floors["sampling"] = rates.floor_us(load.sequences * model.shape.vocab_size * item_bytes)
+    return floors

@@ -1,0 +1,76 @@
+"""Whole models on the GPU: accuracy, graphs against eager steps, and the loop's promises."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tokenjet import SamplingParams
+
+pytestmark = pytest.mark.gpu
+
+SIZES = dict(hidden_size=256, intermediate_size=384, head_dim=64, max_position_embeddings=1024)
+SMALL = dict(max_num_seqs=6, max_num_batched_tokens=256, kv_cache_memory_bytes=1 << 26)
+PROMPTS = tiny.prompts(7, 40, 1, 130, 700, 9, 33)
+
+
+def answers(model, max_tokens=12, **settings):
+    with model.llm(**SMALL | settings) as llm:
+        return tiny.generate(llm, PROMPTS, max_tokens, prompt_logprobs=2)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "gpt_oss"])
+def test_bfloat16_error_is_at_most_twice_that_of_transformers(tmp_path, family):
+    if family == "gpt_oss":
+        model = tiny.mxfp4(tmp_path, **SIZES)
+    else:
+        model = tiny.plain(tmp_path, family, **SIZES)
+    outputs = answers(model)
+    exact = tiny.expected(model.oracle, outputs)
+    theirs = tiny.expected(model.load_oracle(torch.bfloat16).cuda(), outputs)
+    assert (tiny.reported(outputs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+
+
+def test_float32_graphs_match_eager_steps_and_transformers(tmp_path):
+    model = tiny.plain(tmp_path, "qwen2", **SIZES)
+    graphs, eager = (answers(model, dtype="float32", enforce_eager=e) for e in (False, True))
+    assert [o.outputs[0].token_ids for o in graphs] == [o.outputs[0].token_ids for o in eager]
+    assert (tiny.reported(graphs) - tiny.reported(eager)).abs().max() < 1e-4
+    assert model.errors(graphs).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"), [("static", "llama"), ("dynamic", "llama"), ("block", "qwen3_moe")]
+)
+def test_fp8_is_as_accurate_as_on_the_cpu(tmp_path, layout, family):
+    model = tiny.fp8(tmp_path, layout, family, kv_scales=(0.01, 0.05), max_position_embeddings=1024)
+    on_gpu, on_cpu = (
+        model.errors(
+            answers(model, 4, device=device, dtype="bfloat16", kv_cache_dtype="fp8")
+        ).mean()
+        for device in ("cuda", "cpu")
+    )
+    assert on_gpu <= 1.25 * on_cpu
+
+
+def test_a_ready_engine_never_syncs_or_compiles_and_closing_frees_it(tmp_path, monkeypatch):
+    import triton
+
+    model, compiled = tiny.plain(tmp_path, "qwen3", **SIZES), []
+    settings = [
+        SamplingParams(max_tokens=20, seed=3, top_k=9, top_p=0.9, logprobs=2, prompt_logprobs=1),
+        SamplingParams(max_tokens=9, repetition_penalty=1.3, logit_bias={5: 2.0}, min_tokens=3),
+        *(SamplingParams(max_tokens=n, temperature=0) for n in (30, 3, 25, 8, 12)),
+    ]
+    requests = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    with model.llm(**SMALL | {"kv_cache_memory_bytes": 1 << 30}) as llm:
+        held = torch.cuda.memory_allocated()
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            first, cached = (llm.generate(requests, settings, use_tqdm=False) for _ in range(2))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [kernel["repr"] for kernel in compiled] == []
+    assert [len(o.outputs[0].token_ids) for o in first] == [p.max_tokens for p in settings]
+    assert cached[4].num_cached_tokens == 688
+    assert held - torch.cuda.memory_allocated() >= 1 << 30
