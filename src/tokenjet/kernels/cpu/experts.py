@@ -18,7 +18,7 @@ def _grouped_product(
     parts = []
     for expert, rows in zip(ids, x.split(counts), strict=True):
         if scales is None:
-            parts.append(MATMUL(rows.to(w.dtype), w[expert], None))
+            parts.append(MATMUL(rows, w[expert], None))
         elif gains is None:
             parts.append(widened_product(rows, w[expert], scales[expert]))
         else:
@@ -47,6 +47,6 @@ def experts_cpu(
         active = (1.702 * gate).sigmoid_().mul_(gate).mul_(linear.clamp(-limit, limit).add_(1))
     else:
         active = F.silu(gate).mul_(linear)
-    y = _grouped_product(active, chosen, down, down_scales, down_gains, down_bias)
+    y = _grouped_product(active.to(x.dtype), chosen, down, down_scales, down_gains, down_bias)
     y *= weights.flatten()[pairs, None]
     return y.new_zeros(x.shape).index_add_(0, tokens, y).to(x.dtype)
