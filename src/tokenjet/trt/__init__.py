@@ -1,0 +1,18 @@
+"""Compiles `torch.export` programs to TensorRT for RTX. Useful without the engine."""
+
+from tokenjet.trt.compiler import compile
+from tokenjet.trt.errors import InputError, TensorRTError
+from tokenjet.trt.network import Network, Value
+from tokenjet.trt.program import Program, load
+from tokenjet.trt.registry import converter
+
+__all__ = [
+    "InputError",
+    "Network",
+    "Program",
+    "TensorRTError",
+    "Value",
+    "compile",
+    "converter",
+    "load",
+]
