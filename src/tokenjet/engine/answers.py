@@ -9,6 +9,9 @@ from tokenjet.engine.intake import Job
 from tokenjet.text import Answer as ChatParts
 from tokenjet.text import Detokenizer, Tokenizer
 
+# Tokens are cheaper to decode together, but a long backlog would hold a server's event loop up.
+_MOST_UNDECODED = 64
+
 
 class Answer:
     """What has come of one job so far."""
@@ -21,12 +24,15 @@ class Answer:
         self.unfinished = len(self.choices)
         self.error: Exception | None = None
         self._num_cached_tokens = 0
+        self._prompt_scores: list[TokenScores] | None = None
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
     def output(self, delta: bool = False) -> RequestOutput:
         """All so far. With `delta`, only what no earlier call with `delta` has returned."""
         if self.error is not None:
             raise self.error
+        if self._prompt_scores is not None:
+            self.convert_prompt_scores()
         prompt_logprobs = self._prompt_logprobs
         if delta:
             self._prompt_logprobs = None
@@ -43,8 +49,13 @@ class Answer:
 
     def start(self, started: Started) -> None:
         self._num_cached_tokens = started.num_cached_tokens
-        if started.prompt_scores is not None:
-            self._prompt_logprobs = [None, *map(self.logprobs, started.prompt_scores)]
+        self._prompt_scores = started.prompt_scores
+
+    def convert_prompt_scores(self) -> None:
+        """`output` does this. It is slow for a long prompt, so a thread may do it beforehand."""
+        if (scores := self._prompt_scores) is not None:
+            self._prompt_logprobs = [None, *map(self.logprobs, scores)]
+            self._prompt_scores = None
 
     def logprobs(self, scores: TokenScores) -> dict[int, Logprob]:
         position = {}
@@ -70,6 +81,7 @@ class _Choice:
         self._pieces: list[str] = []
         self._parts: list[ChatParts] = []
         self._token_ids: list[int] = []
+        self._undecoded: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
         self._stop_reason: str | int | None = None
@@ -80,6 +92,12 @@ class _Choice:
         self._token_ids += token_ids
         if finish_reason == "stop" and token_ids[-1] in self._params.stop_token_ids:
             self._stop_reason = token_ids[-1]
+        self._undecoded += token_ids
+        if finish_reason or self._params.stop or len(self._undecoded) >= _MOST_UNDECODED:
+            self._decode()
+
+    def _decode(self) -> None:
+        token_ids, self._undecoded, finish_reason = self._undecoded, [], self.finish_reason
         if self._detokenizer:
             self._pieces.append(self._detokenizer.add(token_ids, finish_reason))
             if self._detokenizer.stop_string is not None:
@@ -92,6 +110,8 @@ class _Choice:
         self._cumulative_logprob += position[token].logprob
 
     def output(self, delta: bool) -> CompletionOutput:
+        if self._undecoded:
+            self._decode()
         text, scored = "".join(self._pieces), self._params.logprobs is not None
         output = CompletionOutput(
             self.index,
@@ -104,7 +124,7 @@ class _Choice:
         )
         self._pieces = [] if delta else [text]
         if self._parser:
-            parts = ChatParts.join(self._parts)
+            parts = self._parts[0] if len(self._parts) == 1 else ChatParts.join(self._parts)
             self._parts = [] if delta else [parts]
             output.reasoning, output.content = parts.reasoning or None, parts.content
             output.tool_calls = [

@@ -65,6 +65,11 @@ class OutputParser:
         """
         if self._cursor.ended:
             return Answer()
+        if not (finish_reason or self._params.stop) and self._stand_ins.keys().isdisjoint(
+            token_ids
+        ):
+            self._read(self._detokenizer.add(token_ids))  # plain text needs no walk
+            return self._writer.take()
         for count, token in enumerate(token_ids, 1):
             is_end = finish_reason == "stop" and count == len(token_ids) and self._may_end(token)
             if token in self._stand_ins:
