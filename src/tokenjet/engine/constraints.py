@@ -23,6 +23,10 @@ class Constraints:
         self._num_words = -(-vocab_size // 32)
         self._threads = ThreadPoolExecutor(_COMPILE_THREADS, "tokenjet-grammar")
 
+    def warm_up(self) -> None:
+        if self._compiler is not None:
+            self._compiler.warm_up()
+
     def add(self, request: Request) -> None:
         structured = request.params.structured_outputs
         assert self._compiler is not None and structured is not None

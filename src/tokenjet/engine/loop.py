@@ -74,6 +74,10 @@ class StepLoop:
     def busy(self) -> bool:
         return bool(self._in_flight or len(self._scheduler) or self._constraints.compiling)
 
+    def warm_up(self) -> None:
+        """Does now what the first constrained request would make all the others wait for."""
+        self._constraints.warm_up()
+
     def add(self, request: Request) -> None:
         if request.params.structured_outputs is None:
             self._scheduler.add(request)

@@ -28,11 +28,16 @@ class _Parent:
         self.commands_read = 0
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
+        self._sending = threading.Lock()
         threading.Thread(target=self._listen, name="tokenjet-commands", daemon=True).start()
 
     def send(self, report: Report) -> None:
-        with suppress(ConnectionError):  # `_listen` deals with that
+        with self._sending, suppress(ConnectionError):  # `_listen` deals with that
             self._socket.sendall(frame(report))
+
+    def fail(self, message: str) -> None:
+        """From any thread. The parent answers by ending the process group."""
+        self.send(Failed(message.encode(errors="replace").decode()))
 
     def _listen(self) -> None:
         reader: FrameReader[Command] = FrameReader(Command)
@@ -49,14 +54,15 @@ class _Parent:
 
 
 def _run(parent: _Parent, settings: EngineSettings) -> None:
-    _, loop = start(settings)
+    _, loop = start(settings, on_failure=parent.fail)
+    loop.warm_up()
 
     def post(update: StepUpdate) -> None:
         commands_read = parent.commands_read  # first, so that none is counted and then missed
         busy = loop.busy or not parent.inbox.empty()
         parent.send(Stepped(update, time.monotonic(), commands_read, busy))
 
-    gc.freeze()  # a full collection over torch's objects would stop the steps for 100 ms
+    gc.freeze()  # a full collection over torch's objects would hold the steps up
     parent.send(Ready(loop.limits))
     serve(loop, parent.inbox, post)
     loop.close()
@@ -76,7 +82,7 @@ def main() -> None:
     except Exception as error:
         traceback.print_exc()
         message = f"The engine stopped on {error!r}."
-    parent.send(Failed(message.encode(errors="replace").decode()))
+    parent.fail(message)
     sys.exit(1)
 
 

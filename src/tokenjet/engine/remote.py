@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from typing import cast
 
 from tokenjet.core.errors import EngineError
 from tokenjet.core.settings import EngineSettings
@@ -46,10 +47,6 @@ class RemoteEngine(asyncio.Protocol):
         self._watcher = event_loop.create_task(self._watch())
 
     async def ready(self) -> Limits:
-        event_loop = asyncio.get_running_loop()
-        self._transport, _ = await event_loop.create_unix_connection(
-            lambda: self, sock=self._socket
-        )
         await asyncio.wait([self._limits, self.failure], return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             raise EngineError(self.failure.result())
@@ -78,6 +75,9 @@ class RemoteEngine(asyncio.Protocol):
         (self._transport or self._socket).close()
         await asyncio.to_thread(self._process.wait)
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
     def data_received(self, data: bytes) -> None:
         self._silent_ticks = 0
         reports = self._reader.feed(data)
@@ -96,6 +96,8 @@ class RemoteEngine(asyncio.Protocol):
 
     async def _watch(self) -> None:
         """Counts ticks and not time, so that a pause of this process is not held against it."""
+        connect = asyncio.get_running_loop().create_unix_connection
+        await connect(lambda: self, sock=self._socket)
         while (status := self._process.poll()) is None:
             await asyncio.sleep(_TICK_SECONDS)
             self._silent_ticks = self._silent_ticks + 1 if self._owes_step else 0

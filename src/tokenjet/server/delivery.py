@@ -13,6 +13,7 @@ from tokenjet.server.lanes import Lane
 from tokenjet.server.reply import DONE, Reply
 
 _BACKLOG_BYTES = 1 << 16
+_FEW_LOGPROBS = 16  # tokens
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -95,9 +96,13 @@ class Delivery:
         """Returns the stream's last events."""
         begun = False  # aiohttp may hold the headers back until its own first write
         while True:
+            if self._reply.scores_prompt:
+                for answer in changes.values():
+                    await self._lane(answer.convert_prompt_scores)
+                changes |= self._take_now()
             outputs = {prompt: answer.output(True) for prompt, answer in changes.items()}
             unfinished -= sum(output.finished for output in outputs.values())
-            if self._reply.scores_prompt:
+            if self._is_heavy(outputs):
                 data = await self._lane(self._events, outputs)
             else:
                 data = self._events(outputs)
@@ -111,11 +116,19 @@ class Delivery:
                 self._direct = self._request.transport
             changes = await self._take()
 
+    def _is_heavy(self, outputs: dict[int, RequestOutput]) -> bool:
+        pieces = (piece for output in outputs.values() for piece in output.outputs)
+        scored = sum(len(piece.logprobs or ()) for piece in pieces)
+        return self._reply.scores_prompt or scored > _FEW_LOGPROBS
+
     def _events(self, outputs: dict[int, RequestOutput]) -> bytes:
         return b"".join([self._reply.events(prompt, output) for prompt, output in outputs.items()])
 
     async def _take(self) -> dict[int, Answer]:
         await self._wake.wait()
+        return self._take_now()
+
+    def _take_now(self) -> dict[int, Answer]:
         self._wake.clear()
         changes, self._unsent = self._unsent, {}
         for answer in changes.values():

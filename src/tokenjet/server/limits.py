@@ -40,7 +40,7 @@ class Share:
     sequences: int = 0
     num_bytes: int = 0
 
-    def grow(self, sequences: int = 0, num_bytes: int = 0) -> None:
+    def check_room(self, sequences: int, num_bytes: int = 0) -> None:
         """A request that is alone always fits, so one that is told to retry can succeed."""
         total = self.capacity
         queue_full = sequences > 0 and total.sequences + sequences > total.max_sequences
@@ -53,10 +53,13 @@ class Share:
                 code="queue_full",
                 headers={"Retry-After": "1"},
             )
+
+    def grow(self, sequences: int = 0, num_bytes: int = 0) -> None:
+        self.check_room(sequences, num_bytes)
         self.sequences += sequences
         self.num_bytes += num_bytes
-        total.sequences += sequences
-        total.num_bytes += num_bytes
+        self.capacity.sequences += sequences
+        self.capacity.num_bytes += num_bytes
 
 
 @dataclass(slots=True)
@@ -73,7 +76,6 @@ class Capacity:
         share = Share(self)
         self.requests += 1
         try:
-            share.grow(sequences=1)
             yield share
         finally:
             self.requests -= 1

@@ -154,7 +154,9 @@ class Api:
             return _json(await self.lanes.choose(share.num_bytes)(convert, fields))
 
     async def _read(self, request: web.Request, kind: type[F], share: Share) -> F:
+        share.check_room(sequences=1)
         body = await read_body(request, share)
+        share.grow(sequences=1)  # only now, so that a slow sender keeps nobody out
         if len(body) <= SMALL_BODY_BYTES:
             fields = decode_body(body, kind)
         else:
