@@ -55,7 +55,7 @@ def test_a_batch_of_three_padded_to_four_leaves_the_last_slot_untouched(tmp_path
         stepper = stepper_with_graphs(llm, monkeypatch)
         with torch.inference_mode():
             last_blocks = [cache.pages[-1].fill_(5) for cache in stepper.passes.caches]
-        outputs = tiny.generate(llm, tiny.prompts(3, 9, 5))
+        outputs = tiny.generate(llm, tiny.prompts(3, 9, 5)) + tiny.generate(llm, tiny.prompts(21))
         assert 3 not in stepper.passes.decode_sizes
         assert all((block == 5).all() for block in last_blocks)
     assert model.errors(outputs).max() < 1e-3
@@ -73,11 +73,11 @@ def test_the_triton_kernels_run_a_whole_model(tmp_path, monkeypatch, interpreted
 
 def test_rehearsal_reaches_the_largest_step_and_leaves_the_engine_right(tmp_path):
     model = tiny.plain(tmp_path, "gpt_oss", num_hidden_layers=6)
-    settings = dict(dtype="float32", device="cpu", max_num_seqs=5, max_num_batched_tokens=600)
+    settings = dict(dtype="float32", device="cpu", max_num_seqs=5, max_num_batched_tokens=70, max_model_len=40)
     with model.llm(**settings) as llm, torch.inference_mode():
         stepper = llm._session._loop._runner.stepper
         assert len(rehearsal.abridge(stepper.passes.model).layers) == 3
-        assert rehearsal.run_step(stepper, 5, 600, costliest=True).counts.sum() == 600
+        assert rehearsal.run_step(stepper, 5, 70, costliest=True).counts.sum() == 70
         rehearsal.run_every_size(stepper)
         outputs = tiny.generate(llm, tiny.prompts(3, 19))
     assert model.errors(outputs).max() < 1e-3

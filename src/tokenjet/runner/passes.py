@@ -19,7 +19,6 @@ from tokenjet.runner.inputs import Inputs
 # Past this many tokens a step is long enough to hide its launches.
 MOST_GRAPH_TOKENS = 2048
 _FEWEST_KEYS = 64  # for one program of decode attention
-_WORTH_SPLITTING = 384  # keys; below it, merging the parts costs more than it saves
 
 
 class Drawn(NamedTuple):
@@ -49,6 +48,7 @@ class Passes:
         self._pool: GraphPool | None = None
         self._decode_graphs: dict[tuple[int, int], Graph[Drawn]] = {}
         self._trunk_graphs: dict[int, Graph[Trunk]] = {}
+        self._lone_graphs: dict[int, Graph[Drawn]] = {}
         self.decode_sizes = _ladder(
             setup.max_seqs,
             range(1, 3),
@@ -79,6 +79,18 @@ class Passes:
         if self._pool is None:
             return self.run_decode(size, splits)
         graph = self._decode_graphs[size, splits]
+        graph.replay()
+        return graph.output
+
+    def mixed(self, plan: StepPlan, num_decodes: int) -> Drawn:
+        """A step with prompt tokens in it."""
+        tokens = int(plan.counts[0])
+        if len(plan.rows) > 1 or self._pool is None or tokens > self.trunk_sizes[-1]:
+            return self._draw_last(self.trunk(plan, num_decodes), len(plan.rows))
+        # One prompt alone has one form of attention, so its whole step is a single graph.
+        tokens = self.trunk_sizes[bisect.bisect_left(self.trunk_sizes, tokens)]
+        self._inputs.upload(plan, 1, tokens, _FEWEST_KEYS)
+        graph = self._lone_graphs[tokens]
         graph.replay()
         return graph.output
 
@@ -120,6 +132,7 @@ class Passes:
         for size in reversed(self.trunk_sizes):
             run = partial(self._run_trunk, self._setup.max_seqs, size)
             self._trunk_graphs[size] = pool.capture(run)
+            self._lone_graphs[size] = pool.capture(partial(self._run_lone, size), full=True)
         for size in reversed(self.decode_sizes):
             for splits in (self.splits_at(size), 1):
                 step = partial(self.run_decode, size, splits)
@@ -128,12 +141,13 @@ class Passes:
     def close(self) -> None:
         self._decode_graphs.clear()
         self._trunk_graphs.clear()
+        self._lone_graphs.clear()
         if self._pool is not None:
             self._pool.close()
 
     def _share_keys(self, contexts: Ints, size: int) -> tuple[int, int]:
         """The span and the splits of decode attention. `contexts` start with the longest."""
-        if not len(contexts) or contexts[0] < _WORTH_SPLITTING:
+        if not len(contexts):
             return _FEWEST_KEYS, 1
         span = max(int(contexts.sum()) // self._wave, _FEWEST_KEYS)
         return span, self.splits_at(size) if contexts[0] > 1.5 * span else 1
@@ -142,6 +156,14 @@ class Passes:
         sequences, inputs = self._sequences, self._inputs
         sequences.rows, sequences.lengths = inputs.rows[:count], inputs.lengths[:count]
         sequences.num_decodes, sequences.splits = num_decodes, splits
+
+    def _draw_last(self, trunk: Trunk, count: int) -> Drawn:
+        last = self._inputs.last_indices(count)
+        return self.draw(self.model.finish(trunk.residual, trunk.attended, wanted=last))
+
+    def _run_lone(self, tokens: int) -> Drawn:
+        self._describe(1, 0, 1)
+        return self._draw_last(self._run_trunk(1, tokens), 1)
 
     def _run_trunk(self, count: int, tokens: int) -> Trunk:
         inputs = self._inputs

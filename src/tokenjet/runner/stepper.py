@@ -62,15 +62,12 @@ class Stepper:
         (scored,) = (plan.starts < self._scored_until[plan.rows]).nonzero()
         count, num_decodes = len(plan.rows), int(np.count_nonzero(plan.counts == 1))
         passes, model = self.passes, self.passes.model
-        if num_decodes == count and not len(scored):
-            self._forwarded = _Forwarded(plan, passes.decode(plan))
+        if not len(scored):
+            drawn = passes.decode(plan) if num_decodes == count else passes.mixed(plan, num_decodes)
+            self._forwarded = _Forwarded(plan, drawn)
             return
         residual, attended, slots = passes.trunk(plan, num_decodes)
         last = self.inputs.last_indices(count)
-        if not len(scored):
-            hidden = model.finish(residual, attended, wanted=last)
-            self._forwarded = _Forwarded(plan, passes.draw(hidden))
-            return
         hidden, ends = model.finish(residual, attended, slots), plan.counts.cumsum()
         scores = {
             i: self._score_prompt(plan, i, hidden[ends[i] - plan.counts[i] : ends[i]])
