@@ -296,7 +296,7 @@ CASES = {
     "route-all": _p(route_call, 6, 2, False),
     "experts-few": _p(experts_call, Grouped(1, 64, 128, 3), "mxfp4", 3),
     "experts-mxfp4": _p(experts_call, Grouped(32, 128, 64, 3, sizes=2), "mxfp4", 75),
-    "experts-gluon-few": _p(experts_call, Grouped(1, 64, 64, 4, gluon=True), "mxfp4", 3, 320, 64),
+    "experts-gluon-few": _p(experts_call, Grouped(1, 64, 192, 3, gluon=True), "mxfp4", 2, 768, 384),
     "experts-gluon": _p(experts_call, Grouped(32, 128, 64, 4, 4, 2, True), "mxfp4", 75, 320, 192),
     "experts-float32": _p(experts_call, experts.TACTICS[0].run, "plain", 40, 72, 40, dtype=F32),
     "experts-fp8": _p(experts_call, Grouped(16, 64, 256, 3), "group", 20, 272, 144),

@@ -38,6 +38,6 @@ def assert_matches(call, device):
         if a.is_floating_point():
             measured_scale = a.dtype == torch.float32 and call.uses_fp8 and i > 0
             allowed = TOLERANCE[torch.bfloat16] if measured_scale else TOLERANCE[a.dtype]
-            assert error(a, b) <= max(allowed, call.tolerance), f"tensor {i}"
+            assert error(a, b) <= max(allowed, call.tolerance), f"tensor {i}: {error(a, b)}"
         else:
             assert torch.equal(a.cpu(), b), f"tensor {i}"

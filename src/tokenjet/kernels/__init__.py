@@ -1,4 +1,4 @@
-"""The engine's ops: each a PyTorch reference, which is the CPU path, and Triton kernels."""
+"""The engine's ops: each a PyTorch reference that runs anywhere, and faster kernels beside it."""
 
 from tokenjet.kernels import cpu  # noqa: F401  (registers the CPU kernels)
 from tokenjet.kernels.fp8_gemm import scaled_mm

@@ -33,11 +33,11 @@ def decode_attention(
 
 @jit()
 def _share(
-    length: tl.tensor, window: tl.tensor, span: tl.tensor, splits: tl.tensor, BN: tl.constexpr
+    length: tl.tensor, window: tl.tensor, span: tl.tensor, splits: tl.tensor
 ) -> tl.tensor:
     """A sequence's first visible key, and how many keys each of its programs takes."""
     oldest = tl.where(window > 0, tl.maximum(length - window, 0), 0)
-    return oldest, tl.cdiv(tl.maximum(tl.cdiv(length - oldest, splits), tl.load(span)), BN) * BN
+    return oldest, tl.cdiv(tl.maximum(tl.cdiv(length - oldest, splits), tl.load(span)), 64) * 64
 
 
 @jit("window", "table_stride")
@@ -52,7 +52,7 @@ def _decode(
     kv_head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     let_next_start(PDL)
     length, row = tl.load(lengths + sequence), tl.load(rows + sequence)
-    oldest, share = _share(length, window, span, tl.num_programs(2), BN)
+    oldest, share = _share(length, window, span, tl.num_programs(2))
     first = oldest + split * share
     member, d = tl.arange(0, BG), tl.arange(0, BD)[None, :]
     head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
@@ -81,12 +81,12 @@ def _decode(
 def _merge(
     parts: tl.tensor, part_logs: tl.tensor, lengths: tl.tensor, out: tl.tensor,
     out_scale: tl.tensor, span: tl.tensor, window: int, splits: int,
-    SIZE: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    SIZE: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     index = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     let_next_start(PDL)
     length = tl.load(lengths + tl.program_id(1))
-    oldest, share = _share(length, window, span, splits, BN)
+    oldest, share = _share(length, window, span, splits)
     split, d = tl.arange(0, BS)[:, None], tl.arange(0, BD)[None, :]
     used = split * share < length - oldest
     wait_for_inputs(PDL)
@@ -98,9 +98,13 @@ def _merge(
 
 
 def tile_for(cache: Tensor, programs: int) -> tuple[int, int, int]:
-    """Keys a tile, warps and pipeline stages."""
-    key_bytes = power_of_two(cache.shape[4]) * cache.element_size()
-    return max(min(16384 // key_bytes, 64), 16), 4, 3
+    """Keys a tile, warps and pipeline stages, as measured on an H100."""
+    if power_of_two(cache.shape[4]) * cache.element_size() > 256:
+        return 32, 4, 2
+    # A lone warp needs no barriers, which is what FP8's conversions and short contexts wait on.
+    # Five stages hold two tiles, since the block ids run ahead of them.
+    lone = programs >= 128 and (programs <= 512 or cache.element_size() == 1)
+    return (32, 1, 5) if lone else (64, 2, 3)
 
 
 @decode_attention.register_kernel("cuda")
@@ -125,5 +129,5 @@ def decode_attention_triton(
     if parts is not None:
         launch(
             _merge, (heads, count), parts, part_logs, lengths, out, out_scale, span, window,
-            splits, SIZE=size, BD=terms["BD"], BS=8 if splits <= 8 else MAX_SPLITS, BN=keys,
+            splits, SIZE=size, BD=terms["BD"], BS=8 if splits <= 8 else MAX_SPLITS,
         )

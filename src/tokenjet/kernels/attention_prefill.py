@@ -118,14 +118,15 @@ def _prefill(
         store_output(out + index[:, None] * SIZE + d, acc, inside, out_scale)
 
 
-def tile_for(qkv: Tensor, size: int, window: int) -> tuple[int, int, int, int, bool]:
+def tile_for(qkv: Tensor, size: int) -> tuple[int, int, int, int, bool]:
     """Query rows and keys a tile, warps, pipeline stages, and whether keys come by TMA."""
     key_bytes = power_of_two(size) * qkv.element_size()
     if key_bytes > 256 or qkv.element_size() == 4:
         return 32, 32 if key_bytes <= 512 else 16, 4, 2, False
     if card(qkv).capability != 90:
         return 64, 64, 4, 2, False
-    return 128, 64, 4, 3, False
+    # Small tiles let several programs share an SM, so one's softmax hides behind another's GEMM.
+    return 64, 64, 4, 3, size == 128
 
 
 @prefill_attention.register_kernel("cuda")
@@ -135,11 +136,11 @@ def prefill_attention_triton(
     offsets: Tensor, skip: int,
 ) -> None:
     terms = attention.kernel_terms(cache, out, k_scale, v_scale)
-    queries, keys, warps, stages, tma = tile_for(qkv, terms["SIZE"], window)
+    queries, keys, warps, stages, tma = tile_for(qkv, terms["SIZE"])
     queries = max(queries, power_of_two(terms["GROUP"]))
     tiles = (len(qkv) - skip) // (queries // terms["GROUP"]) + len(rows) - skip
     qkv_tiles = None
-    if tma and not window and terms["SIZE"] == terms["BD"]:
+    if tma and not window:
         qkv_tiles = TensorDescriptor.from_tensor(qkv, [keys, terms["SIZE"]])
     launch(
         _prefill, (tiles * terms["KV_HEADS"],), qkv, qkv_tiles, cache, tables, rows, lengths,

@@ -72,7 +72,8 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
     if stage * tile.stages > card(x).shared_bytes or x.dtype == torch.float32:
         return False
     if tile.gluon:
-        whole = x.shape[1] % 64 == up.shape[1] * 8 % 64 == 0  # both GEMMs take whole chunks
+        depths = x.shape[1], up.shape[1] * 8  # both GEMMs take two whole stages or more
+        whole = all(depth % tile.depth == 0 and depth > tile.depth for depth in depths)
         suited = (up.dtype, x.dtype, card(x).capability) == (torch.int16, torch.bfloat16, 90)
         if not (suited and whole):
             return False
@@ -83,12 +84,11 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
 
 
 TILES = [
-    *(Grouped(tokens, rows, 64, *sizes, gluon=True) for tokens, rows, *sizes in (
-        (1, 64, 12), (1, 64, 8), (1, 128, 10, 8), (1, 128, 8),
-        (16, 64, 8), (16, 128, 6), (16, 128, 8, 8), (16, 256, 6, 8),
-        (32, 128, 6, 4, 2), (32, 256, 6, 8, 2), (32, 64, 6, 4, 2),
-        (64, 128, 5, 4, 3), (64, 256, 6, 8, 3),
-        (128, 128, 5, 4, 3), (128, 128, 5, 8, 3), (128, 256, 6, 8, 3), (256, 128, 5, 8, 3),
+    *(Grouped(*sizes, gluon=True) for sizes in (
+        (1, 64, 64, 8), (1, 64, 64, 6), (1, 64, 192, 4), (1, 64, 192, 3), (1, 64, 320, 3),
+        (16, 64, 64, 8), (16, 64, 192, 4), (16, 64, 192, 3), (16, 128, 192, 3),
+        (32, 128, 64, 6, 4, 2), (64, 128, 64, 5, 4, 3), (64, 128, 64, 4, 4, 3),
+        (128, 128, 64, 5, 4, 3), (128, 128, 64, 5, 8, 3),
     )),
     *(Grouped(*sizes) for sizes in (
         (1, 64, 256, 4), (16, 128, 128, 4), (32, 128, 64, 4), (64, 128, 64, 4),

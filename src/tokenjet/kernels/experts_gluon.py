@@ -14,14 +14,15 @@ from tokenjet.kernels.mxfp4 import expand
 @gluon_jit()
 def _fetch(
     buffers: tl.tensor, sources: tl.tensor, live: tl.tensor, chunk: tl.tensor, slot: tl.tensor,
-    CHUNKS: tl.constexpr,
+    CHUNKS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
-    """Start to copy one chunk of 64 inputs: the tokens, the codes and their scales."""
+    """Start to copy DEPTH chunks of 64 inputs: the tokens, the codes and their scales."""
     copy: tl.constexpr = hopper.async_copy.async_copy_global_to_shared
     if chunk < CHUNKS:
-        copy(buffers[0].index(slot), sources[0] + chunk * 64, live)
-        copy(buffers[1].index(slot), sources[1] + chunk * 256)
-        copy(buffers[2].index(slot), sources[2] + chunk * 8)
+        for i in gl.static_range(DEPTH):
+            copy(buffers[0].index(slot + i), sources[0] + (chunk + i) * 64, live)
+            copy(buffers[1].index(slot + i), sources[1] + (chunk + i) * 256)
+            copy(buffers[2].index(slot + i), sources[2] + (chunk + i) * 8)
     hopper.async_copy.commit_group()
 
 
@@ -52,11 +53,13 @@ def _multiply(
     out: tl.tensor, members: tl.tensor, pair_alone: tl.tensor, count: tl.tensor,
     expert: tl.tensor, n0: tl.tensor, limit: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     COUNT: tl.constexpr, GATED: tl.constexpr, CLAMPED: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
     WARPS: tl.constexpr = gl.num_warps()
     TILES: tl.constexpr = BN // 16
     CHUNKS: tl.constexpr = K // 64
+    SLOTS: tl.constexpr = STAGES * DEPTH
+    AHEAD: tl.constexpr = SLOTS - 2 * DEPTH
     MMA: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BM, 16])
     ROWS: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0])
     WORDS: tl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0])
@@ -77,32 +80,31 @@ def _multiply(
         scales.to(gl.pointer_type(gl.int32)) + scale_tile[:, None] * 8 + lane // 4,
     )
     buffers = (
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, BM, 64], gl.NVMMASharedLayout(128, 16, 2)),
-        gl.allocate_shared_memory(gl.int16, [STAGES, TILES, 256], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [STAGES, TILES, 32], PLAIN),
+        gl.allocate_shared_memory(gl.bfloat16, [SLOTS, BM, 64], gl.NVMMASharedLayout(128, 16, 2)),
+        gl.allocate_shared_memory(gl.int16, [SLOTS, TILES, 256], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [SLOTS, TILES, 32], PLAIN),
     )
     live = (m < count)[:, None]
-    # The last chunk's wgmma may still be reading its slot, so two slots are never being filled.
-    for chunk in gl.static_range(STAGES - 2):
-        _fetch(buffers, sources, live, chunk, chunk, CHUNKS)
+    # The last stage's wgmma may still be reading its slot, so two stages are never being filled.
+    for chunk in gl.static_range(0, AHEAD, DEPTH):
+        _fetch(buffers, sources, live, chunk, chunk, CHUNKS, DEPTH)
 
     acc = hopper.warpgroup_mma_init(gl.zeros((BN, BM), gl.float32, MMA))
-    slot, free = 0, STAGES - 2
-    for chunk in range(CHUNKS):
+    slot, free = 0, AHEAD
+    for chunk in range(0, CHUNKS, DEPTH):
         hopper.async_copy.wait_group(STAGES - 3)
-        _fetch(buffers, sources, live, chunk + STAGES - 2, free, CHUNKS)
-        words = _split_blocks(buffers[1].index(slot).load(WORDS))
-        packed = buffers[2].index(slot).load(SCALES)
-        factors = _factors(packed, words[0])
-        tokens = buffers[0].index(slot)
-        # One block is unpacked while the tensor cores multiply the other.
-        for g in gl.static_range(2):
-            weights = _operand(words[g], factors[g], MMA)
-            inputs = tokens.slice(32 * g, 32, dim=1).permute((1, 0))
-            acc = hopper.warpgroup_mma(weights, inputs, acc, is_async=True)
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
-        slot = gl.where(slot == STAGES - 1, 0, slot + 1)
-        free = gl.where(free == STAGES - 1, 0, free + 1)
+        _fetch(buffers, sources, live, chunk + AHEAD, free, CHUNKS, DEPTH)
+        for i in gl.static_range(DEPTH):
+            words = _split_blocks(buffers[1].index(slot + i).load(WORDS))
+            factors = _factors(buffers[2].index(slot + i).load(SCALES), words[0])
+            # One block is unpacked while the tensor cores multiply the other.
+            for g in gl.static_range(2):
+                weights = _operand(words[g], factors[g], MMA)
+                inputs = buffers[0].index(slot + i).slice(32 * g, 32, dim=1).permute((1, 0))
+                acc = hopper.warpgroup_mma(weights, inputs, acc, is_async=True)
+                acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
+        slot = gl.where(slot == SLOTS - DEPTH, 0, slot + DEPTH)
+        free = gl.where(free == SLOTS - DEPTH, 0, free + DEPTH)
     y = hopper.warpgroup_mma_wait(0, (acc,)) * gl.load(gains + expert)
     buffers[0]._keep_alive()
 
@@ -146,7 +148,8 @@ def grouped_mxfp4(
     out: tl.tensor, ids: tl.tensor, members: tl.tensor, counts: tl.tensor, room: int, limit: float,
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, COUNT: tl.constexpr,
     GATED: tl.constexpr, CLAMPED: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, STAGES: tl.constexpr, SIZES: tl.constexpr, PDL: tl.constexpr,
+    BN: tl.constexpr, STAGES: tl.constexpr, DEPTH: tl.constexpr, SIZES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     tile, n0 = gl.program_id(1), gl.program_id(0) * (BN // 2)
     wait_for_inputs(PDL)
@@ -163,5 +166,5 @@ def grouped_mxfp4(
         if (count > fewest) & (count <= BM >> halvings):
             _multiply(
                 x, w, scales, gains, bias, out, members, tile, count, expert, n0, limit, N, K,
-                COUNT, GATED, CLAMPED, BM >> halvings, BN, STAGES,
+                COUNT, GATED, CLAMPED, BM >> halvings, BN, STAGES, DEPTH,
             )

@@ -56,12 +56,14 @@ class Grouped:
                 "BK": min(self.depth, 128) if by_blocks else self.depth,
                 "num_stages": self.stages,
             }
+            if self.gluon:
+                own = {"STAGES": self.stages, "DEPTH": self.depth // 64}
             launch(
                 grouped_mxfp4 if self.gluon else grouped_gemm, (cdiv(rows, self.rows), tiles), x,
                 w, scales, gains, bias, out, ids, members, counts, tokens, limit, EXPERTS=experts,
                 N=rows, K=columns, COUNT=count, GATED=gated, CLAMPED=limit > 0,
                 BE=power_of_two(experts), BM=max(self.tokens, 16), BN=self.rows, SIZES=self.sizes,
-                num_warps=self.warps, **({"STAGES": self.stages} if self.gluon else own),
+                num_warps=self.warps, **own,
             )
             return out
 

@@ -129,11 +129,14 @@ ROWS = [OneRow(*sizes) for sizes in (
 )]
 TILES = [
     *(Tiled(tokens, *sizes) for tokens in (16, 32) for sizes in (
-        (64, 512, 4), (64, 256, 5), (128, 256, 4), (128, 256, 5), (32, 512, 5), (16, 1024, 4),
-        (64, 256, 5, 2), (64, 512, 4, 2), (64, 256, 4, 4),
+        (64, 512, 4), (64, 256, 5), (64, 256, 4), (64, 256, 3), (128, 256, 4), (128, 128, 5),
+        (128, 128, 3), (128, 256, 3), (32, 512, 4), (16, 512, 5),
+        (64, 256, 4, 2), (64, 256, 5, 2), (64, 512, 4, 2), (64, 128, 4, 4), (64, 256, 4, 4),
+        (64, 128, 8, 2), (64, 256, 3, 8),
     )),
     *(Tiled(64, *sizes, tma=True) for sizes in (
-        (64, 256, 6), (128, 256, 4), (128, 128, 4), (64, 256, 5, 2), (128, 256, 4, 4),
+        (64, 256, 6), (64, 128, 6), (128, 256, 4), (128, 128, 4), (64, 256, 5, 2), (64, 128, 6, 2),
+        (128, 128, 4, 4),
     )),
     *(Tiled(128, *sizes, tma=True) for sizes in (
         (64, 256, 4), (64, 128, 4), (128, 128, 3), (128, 128, 6, 1, 8), (256, 128, 4, 1, 8),
@@ -154,15 +157,23 @@ _BY_NAME = {tactic.name: tactic for tactic in TACTICS}
 def _default(*args: Any) -> str:
     """What usually wins on an H100, for shapes that were never tuned."""
     x, w, gated = args[0], args[1], args[6]
-    wanted: list[object] = [ROWS[0]]
-    if len(x) <= 32:
-        tokens = 16 if len(x) <= 16 else 32
-        if gated:
+    rows, row_bytes = len(x), w.shape[1] * w.element_size()
+    wanted: list[object] = [OneRow(4, 2048, 4) if row_bytes <= 4096 else OneRow(4, 4096, 8)]
+    if rows <= 32:
+        tokens = 16 if rows <= 16 else 32
+        if gated or len(w) > 128 * card(x).multiprocessors:
             wanted.append(Tiled(tokens, 128, 256, 4))
         elif len(w) <= 32 * card(x).multiprocessors:
-            wanted += [Tiled(tokens, 32, 512, 5), Tiled(tokens, 64, 256, 5, 2)]
-        wanted.append(Tiled(tokens, 64, 512, 4))
-    wanted += ["cublas", "rowwise", Tiled(128, 128, 128, 3, tma=True), "any"]
+            wanted.append(Tiled(tokens, 64, 256, 4, 2))
+        wanted += [Tiled(tokens, 64, 256, 4), Tiled(tokens, 64, 256, 3)]
+    elif gated and rows <= 128:
+        wanted += [Tiled(128, 128, 128, 3, tma=True), Tiled(64, 128, 256, 4, tma=True)]
+    elif gated and rows > 1024:
+        wanted.append(Tiled(128, 256, 128, 4, warps=8, tma=True))
+    wanted.append("cublas")
+    if rows <= 128:
+        wanted += [Tiled(64, 64, 256, 6, tma=True), Tiled(64, 128, 256, 4, tma=True)]
+    wanted += ["rowwise", Tiled(128, 128, 128, 3, tma=True), "any"]
     return next(str(name) for name in wanted if _BY_NAME[str(name)].supports(*args))
 
 

@@ -25,15 +25,18 @@ from tokenjet.kernels.swiglu import sigmoid
 
 # What a GEMM pulls into L2 while the kernels ahead of it finish.
 PREFETCH_BYTES = 12 << 20
+LEAD = 0
+LINE = 128
 
 
 @jit()
-def prefetch(rows: tl.tensor, size: tl.tensor) -> None:
+def prefetch(rows: tl.tensor, size: tl.tensor, line: tl.tensor) -> None:
     """Start to pull `size` bytes at each of the pointers `rows` into L2."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
-        [rows.to(tl.int64), size + tl.zeros(rows.shape, tl.int32)], tl.int32, False, 1,
-    )
+    for start in range(0, size, 4 * line):
+        lines = rows.to(tl.int64)[:, None] + tl.minimum(start + tl.arange(0, 4) * line, size - 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1
+        )
 
 
 @jit()
@@ -103,18 +106,18 @@ def _accumulate(
     if BLOCKED:
         acc += tl.dot(w, x.T) * tl.load(w_scale)[:, None] * tl.load(x_scale)[None, :]
     elif STRICT and w.dtype.is_fp8():
-        acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=128)
+        acc += tl.dot(w, x.T)
     else:
         acc = tl.dot(w, x.T, acc, input_precision="ieee")
     return acc
 
 
-@jit("M", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "prefetch_bytes")
+@jit("M", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "prefetch_bytes", "lead", "line")
 def _tiled(
     out: tl.tensor, x: tl.tensor, w: tl.tensor, x_tiles: tl.tensor, w_tiles: tl.tensor,
     x_scale: tl.tensor, w_scale: tl.tensor, bias: tl.tensor, out_scale: tl.tensor,
     M: int, N: int, K: int, span: int, xs_m: int, xs_k: int, ws_n: int, ws_k: int, ws_span: int,
-    prefetch_bytes: int, GATED: tl.constexpr, BLOCKED: tl.constexpr, STRICT: tl.constexpr,
+    prefetch_bytes: int, lead: int, line: int, GATED: tl.constexpr, BLOCKED: tl.constexpr, STRICT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # The weight is the left operand: Hopper's wgmma needs 64 rows there, but only 8 on the right.
@@ -129,15 +132,19 @@ def _tiled(
     k = tl.arange(0, BK)[None, :]
     gate_rows, up_rows = w + n.to(tl.int64) * K, w + (n + N).to(tl.int64) * K
     if PDL:
-        if (prefetch_bytes > 0) & (m0 == 0):
-            prefetch(gate_rows + first, prefetch_bytes)
+        if m0 == 0:
+            prefetch(gate_rows + first, prefetch_bytes, line)
             if GATED:
-                prefetch(up_rows + first, prefetch_bytes)
+                prefetch(up_rows + first, prefetch_bytes, line)
     wait_for_inputs(PDL)
-    let_next_start(PDL)
+    end = tl.minimum(first + span, K)
 
     acc, up = tl.zeros((BN, BM), tl.float32), tl.zeros((BN, BM), tl.float32)
-    for start in range(first, tl.minimum(first + span, K), BK):
+    for start in range(first, end, BK):
+        # Memory would idle between two GEMMs. Starting the next as this one's last loads go out
+        # puts its prefetch in that gap.
+        if start + lead >= end:
+            let_next_start(PDL)
         if x_tiles is not None:
             xs, ws = x_tiles.load([m0, start]), w_tiles.load([n0, start])
             if GATED:
@@ -281,7 +288,7 @@ class Tiled:
             describe = TensorDescriptor.from_tensor
             tiles = [describe(x, [self.tokens, bk]), describe(w, [bn, bk])]
         ahead = 0
-        if M <= 512 and K * size % 16 == 0 and w.data_ptr() % 16 == 0:
+        if M <= 256:
             last_span = max(K - (self.splits - 1) * span, 0)
             ahead = min(PREFETCH_BYTES // (len(w) * self.splits), last_span * size) // 128 * 128
         split = self.splits > 1
@@ -289,7 +296,7 @@ class Tiled:
         launch(
             _tiled, (cdiv(M, self.tokens) * cdiv(N, bn), self.splits), parts, x, w, *tiles,
             x_scale, w_scale, None if split else bias, static, M, N, K, span,
-            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, GATED=gated, BLOCKED=blocked,
+            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, (self.stages + LEAD) * bk, LINE, GATED=gated, BLOCKED=blocked,
             STRICT=strict, BM=self.tokens, BN=bn, BK=bk, num_warps=self.warps,
             num_stages=self.stages,
         )

@@ -17,7 +17,7 @@ from tokenjet.kernels.launch import (
     tl,
     wait_for_inputs,
 )
-from tokenjet.kernels.quantize import FP8, FP8_MAX, to_fp8
+from tokenjet.kernels.quantize import FP8, FP8_MAX
 from tokenjet.kernels.rms_norm import normalize
 from tokenjet.ops import custom_op
 
@@ -56,6 +56,19 @@ def rope_cache(
 
 
 @jit()
+def _round_fp8(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The nearest e4m3 values, in float32.
+
+    Converting there and back would be shorter, but CUDA 12.8's ptxas drops half of that pair.
+    Adding a number 2^20 times as large leaves a float32 room for just three mantissa bits.
+    """
+    scaled = tl.clamp(values * (1.0 / scale), -448.0, 448.0)
+    power = (scaled.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    large = tl.maximum(power, 2.0**-6) * (1.5 * 2.0**20)
+    return (scaled + large) - large
+
+
+@jit()
 def _rope_cache(
     qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, eps: float, k_scale: float, v_scale: float,
@@ -88,19 +101,17 @@ def _rope_cache(
 
     if cache.dtype.element_ty.is_fp8():
         scale = tl.where(is_v, v_scale, k_scale)
-        kept_a, kept_b = to_fp8(a, scale), to_fp8(b, scale)
-        a, b = tl.where(is_q, a, kept_a.to(tl.float32)), tl.where(is_q, b, kept_b.to(tl.float32))
+        a, b = tl.where(is_q, a, _round_fp8(a, scale)), tl.where(is_q, b, _round_fp8(b, scale))
         changed = inside
     else:
-        kept_a, kept_b = a.to(cache.dtype.element_ty), b.to(cache.dtype.element_ty)
         changed = inside & ~is_v
     tl.store(at, a.to(qkv.dtype.element_ty), changed)
     tl.store(at + HALF, b.to(qkv.dtype.element_ty), changed)
     plane = tl.where(is_v, (head - HEADS - KV_HEADS) * 2 + 1, (head - HEADS) * 2)
     page = (slot // PAGE).to(tl.int64) * (KV_HEADS * 2) + plane
     to = cache + (page * PAGE + slot % PAGE) * SIZE + d
-    tl.store(to, kept_a, inside & ~is_q)
-    tl.store(to + HALF, kept_b, inside & ~is_q)
+    tl.store(to, a.to(cache.dtype.element_ty), inside & ~is_q)
+    tl.store(to + HALF, b.to(cache.dtype.element_ty), inside & ~is_q)
 
 
 @rope_cache.register_kernel("cuda")

@@ -51,8 +51,9 @@ def _route(
     BT: tl.constexpr, BE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     token, expert = tl.program_id(0) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BE)[None, :]
-    let_next_start(PDL)
+    # The experts cannot start without this. Launched now, onto an empty GPU, they spread evenly.
     wait_for_inputs(PDL)
+    let_next_start(PDL)
     live = token < tokens
     x = tl.load(logits + token * EXPERTS + expert, live & (expert < EXPERTS), 0.0).to(tl.float32)
     if slots is not None:
