@@ -79,3 +79,7 @@ def wait_until(condition, timeout_s=120):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
+
+
+def children(parent):
+    return {pid for pid, fields in running().items() if int(fields[1]) == parent}

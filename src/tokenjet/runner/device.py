@@ -60,6 +60,14 @@ def _choose_dtype(source: ModelSource, name: str, device: torch.device) -> torch
     return dtype
 
 
+def check_ranks(settings: EngineSettings, group: object) -> None:
+    if group is None and settings.tensor_parallel_size > 1:
+        raise SettingError(
+            f"tensor_parallel_size={settings.tensor_parallel_size}, but this runs on one rank "
+            "only. Leave that setting out."
+        )
+
+
 def resolve(source: ModelSource, settings: EngineSettings) -> Setup:
     trained_len = source.shape.max_len
     if (settings.max_model_len or 0) > trained_len:

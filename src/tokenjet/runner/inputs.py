@@ -61,7 +61,7 @@ class Inputs:
         """Send `plan`, padded to this many sequences and tokens."""
         writes = self._collect_writes(plan)
         if len(writes) > _MOST_WRITES:  # many long prefix hits at once
-            bounds = to_device(np.int32([0, len(writes)]), self._state.device)
+            bounds = to_device(np.array([0, len(writes)], np.int32), self._state.device)
             write_cells(self._state, to_device(writes, self._state.device), bounds)
             writes = writes[:0]
 
@@ -95,7 +95,8 @@ class Inputs:
         """`[n, 2]`: the flat index and the new value of each cell that changes."""
         width, blocks = self._state.shape[1], plan.block_writes
         writes = np.empty((len(blocks) + CELLS * len(plan.admissions), 2), np.int32)
-        writes[: len(blocks), 0] = blocks[:, :3] @ np.int32([self._table_cells, width, 1]) + CELLS
+        strides = np.array([self._table_cells, width, 1], np.int32)
+        writes[: len(blocks), 0] = blocks[:, :3] @ strides + CELLS
         writes[: len(blocks), 1] = blocks[:, 3]
         by_request = writes[len(blocks) :].reshape(-1, CELLS, 2)
         for admission, cells in zip(plan.admissions, by_request, strict=True):

@@ -1,8 +1,12 @@
 """The forward passes of a step, run eagerly or replayed from CUDA graphs."""
 
+from __future__ import annotations
+
 import bisect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +19,11 @@ from tokenjet.layers.paged import LayerCache, PagedBatch, Sequences
 from tokenjet.models.decoder import Decoder
 from tokenjet.runner.device import Setup
 from tokenjet.runner.inputs import Inputs
+
+if TYPE_CHECKING:
+    from tokenjet.parallel.all_reduce import AllReduce
+
+R = TypeVar("R")
 
 # Past this many tokens a step is long enough to hide its launches.
 MOST_GRAPH_TOKENS = 2048
@@ -46,6 +55,8 @@ class Passes:
         self._setup, self._inputs = setup, inputs
         self._sequences = Sequences(inputs.rows, inputs.lengths, inputs.offsets, inputs.span)
         self._pool: GraphPool | None = None
+        self._windows: AbstractContextManager[None] = nullcontext()  # those that graphs may lease
+        self._in_pieces = False  # even full graphs are, to step around gloo's collectives
         self._decode_graphs: dict[tuple[int, int], Graph[Drawn]] = {}
         self._trunk_graphs: dict[int, Graph[Trunk]] = {}
         self._lone_graphs: dict[int, Graph[Drawn]] = {}
@@ -78,6 +89,8 @@ class Passes:
         self._inputs.upload(plan, size, size, span)
         if self._pool is None:
             return self.run_decode(size, splits)
+        if self._in_pieces:
+            self._describe(size, size, splits)
         graph = self._decode_graphs[size, splits]
         graph.replay()
         return graph.output
@@ -90,6 +103,8 @@ class Passes:
         # One prompt alone has one form of attention, so its whole step is a single graph.
         tokens = self.trunk_sizes[bisect.bisect_left(self.trunk_sizes, tokens)]
         self._inputs.upload(plan, 1, tokens, _FEWEST_KEYS)
+        if self._in_pieces:
+            self._describe(1, 0, 1)
         graph = self._lone_graphs[tokens]
         graph.replay()
         return graph.output
@@ -126,17 +141,27 @@ class Passes:
         """The programs that share a long sequence's keys in a batch of this size."""
         return min(max(cdiv(2 * self._wave, size), 4), MAX_SPLITS)
 
+    def reserve_windows(self, reduce: AllReduce) -> None:
+        """With several ranks, before `capture`: register the windows that all graphs will use."""
+        self._windows = reduce.reserve(max(self.trunk_sizes[-1], self.decode_sizes[-1]))
+        self._in_pieces = not reduce.group.capturable
+
     def capture(self) -> None:
         """Record the graphs, the largest first, so that the rest reuse its memory."""
         self._pool = pool = GraphPool(self._setup.device)
+
+        def record(run: Callable[[], R], full: bool) -> Graph[R]:
+            with self._windows:
+                return pool.capture(run, full=full and not self._in_pieces)
+
         for size in reversed(self.trunk_sizes):
             run = partial(self._run_trunk, self._setup.max_seqs, size)
-            self._trunk_graphs[size] = pool.capture(run)
-            self._lone_graphs[size] = pool.capture(partial(self._run_lone, size), full=True)
+            self._trunk_graphs[size] = record(run, full=False)
+            self._lone_graphs[size] = record(partial(self._run_lone, size), full=True)
         for size in reversed(self.decode_sizes):
             for splits in (self.splits_at(size), 1):
                 step = partial(self.run_decode, size, splits)
-                self._decode_graphs[size, splits] = pool.capture(step, full=True)
+                self._decode_graphs[size, splits] = record(step, full=True)
 
     def close(self) -> None:
         self._decode_graphs.clear()
@@ -168,7 +193,7 @@ class Passes:
     def _run_trunk(self, count: int, tokens: int) -> Trunk:
         inputs = self._inputs
         inputs.apply_writes()
-        residual, positions, slots = prepare_inputs(
+        found, positions, slots = prepare_inputs(
             inputs.token_ids[:tokens],
             inputs.rows[:count],
             inputs.lengths,
@@ -178,5 +203,6 @@ class Passes:
             self.model.embeddings,
             self._setup.block_size,
         )
+        residual = self.model.embed(found)
         batch = PagedBatch(self._sequences, self.caches, positions, slots[:, :tokens].unbind())
         return Trunk(residual, self.model.trunk(residual, batch), batch.slots)

@@ -82,7 +82,7 @@ def run_every_size(stepper: Stepper) -> None:
         synchronize()
     inputs.sampler.draw(logits[:1].float(), inputs.rows[:1], inputs.lengths[:1])
     for size in bucket_sizes(SCORED_ROWS):
-        whole.head(whole.embeddings.new_zeros((size, whole.shape.hidden_size)))
+        whole.head(whole.norm.weight.new_zeros((size, whole.shape.hidden_size)))
     passes.model = whole
 
 

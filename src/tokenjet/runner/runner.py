@@ -1,22 +1,31 @@
 """Load a model, give the KV cache the memory that is left, and run steps."""
 
+from __future__ import annotations
+
 import gc
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
 from tokenjet.checkpoint import Loader, build_decoder
 from tokenjet.checkpoint.linear import require_fp8
+from tokenjet.checkpoint.shares import Shard
 from tokenjet.core.errors import EngineError, SettingError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.core.step import Limits, StepPlan, TokenMasks
+from tokenjet.models.decoder import Decoder
 from tokenjet.runner import rehearsal
-from tokenjet.runner.device import host_memory_bytes, resolve
+from tokenjet.runner.device import check_ranks, host_memory_bytes, resolve
 from tokenjet.runner.stepper import PendingStep, Stepper
 from tokenjet.source import ModelSource
+
+if TYPE_CHECKING:  # a single rank does not pay for importing these
+    from tokenjet.parallel.all_reduce import AllReduce
+    from tokenjet.parallel.group import Group
 
 logger = logging.getLogger("tokenjet")
 
@@ -27,12 +36,20 @@ _SPARE_BYTES = 256 << 20  # left free for libraries that load kernels on first u
 
 
 class Runner:
-    """Call `forward`, then `sample`, for each step. Neither waits for a GPU."""
+    """Call `forward`, then `sample`, for each step. Neither waits for a GPU.
+
+    With a `group` it is one rank, and every rank's runner must get the same calls.
+    """
 
     limits: Limits
 
-    def __init__(self, source: ModelSource, settings: EngineSettings) -> None:
+    def __init__(
+        self, source: ModelSource, settings: EngineSettings, group: Group | None = None
+    ) -> None:
         started = time.perf_counter()
+        check_ranks(settings, group)
+        self._group = group
+        self._reduce: AllReduce | None = None
         self._setup = resolve(source, settings)
         self._stepper: Stepper | None = None
         problem = None
@@ -57,13 +74,20 @@ class Runner:
         with self._on_device():
             return self.stepper.sample(masks)
 
+    def check(self) -> None:
+        """Raises if a step that has ended gave up waiting for another rank."""
+        if self._reduce is not None:
+            self._reduce.check()
+
     def close(self) -> None:
         on_gpu = self._setup.device.type == "cuda"
         if on_gpu:
             torch.cuda.synchronize(self._setup.device)
         if self._stepper is not None:
             self._stepper.passes.close()
-        self._stepper = None
+        if self._reduce is not None:
+            self._reduce.close()
+        self._stepper = self._reduce = None
         if on_gpu:
             gc.collect()
             torch.cuda.empty_cache()
@@ -88,17 +112,24 @@ class Runner:
         free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
         if settings.kv_cache_dtype == "fp8":
             require_fp8(torch.empty(0, device=setup.device))
-        with Loader(source, setup.dtype, setup.device, settings.quantization == "fp8") as loader:
-            stepper = Stepper(build_decoder(loader, setup.max_len), setup)
+        group, to_fp8 = self._group, settings.quantization == "fp8"
+        shard = Shard() if group is None else Shard(group.rank, group.size)
+        with Loader(source, setup.dtype, setup.device, to_fp8, shard) as loader:
+            model = build_decoder(loader, setup.max_len)
+            stepper = Stepper(model if group is None else self._join(model, group), setup)
             if on_gpu:
                 rehearsal.compile_kernels(stepper)
-        layout = stepper.layout
+        layout, graphs = stepper.layout, on_gpu and not settings.enforce_eager
+        if graphs and self._reduce is not None:
+            stepper.passes.reserve_windows(self._reduce)
         if on_gpu:
-            cache_bytes = _measure(stepper, settings, free_at_start)
+            cache_bytes = _measure(stepper, settings, free_at_start, group.sharers if group else 1)
         else:
             enough = setup.max_seqs * layout.blocks_for(setup.max_len) * layout.block_bytes
-            cache_bytes = min(enough, _CPU_CACHE_BYTES, host_memory_bytes() // 4)
+            cache_bytes = min(enough, _CPU_CACHE_BYTES, host_memory_bytes() // 4 // shard.ranks)
         cache_bytes = settings.kv_cache_memory_bytes or cache_bytes
+        if group is not None:  # one scheduler hands out the blocks of all
+            cache_bytes = min(group.gather(cache_bytes))
         self.limits = limits = layout.fit(cache_bytes, settings, source.shape.vocab_size)
         logger.info(
             "KV cache: %.2f GiB on %s, for %s tokens in every layer. Context: %s tokens%s.",
@@ -109,13 +140,28 @@ class Runner:
             f", fitted to it from {setup.max_len:,}" * (limits.max_model_len < setup.max_len),
         )
         stepper.passes.caches = layout.allocate(limits.num_blocks, stepper.inputs.tables)
-        if on_gpu and not settings.enforce_eager:
+        if graphs:
             stepper.passes.capture()
+        if group is not None:
+            group.gather("ready")
         return stepper
 
+    def _join(self, own: Decoder, group: Group) -> Decoder:
+        from tokenjet.models.sharded import join_ranks
+        from tokenjet.parallel.all_reduce import AllReduce
+        from tokenjet.parallel.tactics import share_tactics
 
-def _measure(stepper: Stepper, settings: EngineSettings, free_at_start: int) -> int:
-    """The bytes that the KV cache may take, after rehearsing the costliest step."""
+        share_tactics(group)
+        setup = self._setup
+        self._reduce = AllReduce(group, setup.max_tokens, own.shape.hidden_size, setup.dtype)
+        return join_ranks(own, self._reduce)
+
+
+def _measure(stepper: Stepper, settings: EngineSettings, free_at_start: int, sharers: int) -> int:
+    """The bytes that the KV cache may take, after rehearsing the costliest step.
+
+    `sharers` ranks are on this GPU, and what is held is theirs together.
+    """
     setup, graphs = stepper.setup, 0
     step = rehearsal.peak_bytes(stepper, setup.max_tokens, costliest=True)
     if not settings.enforce_eager:
@@ -131,4 +177,4 @@ def _measure(stepper: Stepper, settings: EngineSettings, free_at_start: int) -> 
         "and graphs %.2f.",
         *(size / _GIB for size in (allowed, total, held, step, graphs)),
     )
-    return allowed - held - step - graphs
+    return (allowed - held) // sharers - step - graphs

@@ -1,21 +1,28 @@
 """Tune a model's kernels on this machine, at every size that a step can have."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokenjet import ops
 from tokenjet.checkpoint import Loader, build_decoder
+from tokenjet.checkpoint.shares import Shard
 from tokenjet.core.settings import EngineSettings
 from tokenjet.kernels.launch import compiling
 from tokenjet.kernels.quantize import emit
 from tokenjet.layers.attention import Attention
 from tokenjet.ops.contest import TuningResult
-from tokenjet.runner.device import resolve
+from tokenjet.runner.device import check_ranks, resolve
 from tokenjet.runner.rehearsal import abridge, bucket_sizes
 from tokenjet.source import ModelSource
+
+if TYPE_CHECKING:
+    from tokenjet.parallel.group import Group
 
 _MOST_LOGIT_ROWS = 1024
 
@@ -36,17 +43,24 @@ def tune_model(
     settings: EngineSettings,
     progress: Callable[[int, int, TuningResult | None], None],
     retune: bool = False,
+    group: Group | None = None,
 ) -> list[TuningResult]:
-    """Save the winners in the user's cache. `progress` gets the calls done, all, and a result."""
+    """Save the winners in the user's cache. `progress` gets the calls done, all, and a result.
+
+    With a `group`, each rank times its slice of the model, and the slowest one's time counts.
+    """
+    check_ranks(settings, group)
+    shard = Shard() if group is None else Shard(group.rank, group.size)
     setup = resolve(source, settings)
     on_gpu = setup.device.type == "cuda"
     with torch.cuda.device(setup.device) if on_gpu else nullcontext():
-        with Loader(source, setup.dtype, setup.device, settings.quantization == "fp8") as loader:
+        to_fp8 = settings.quantization == "fp8"
+        with Loader(source, setup.dtype, setup.device, to_fp8, shard) as loader:
             model = abridge(build_decoder(loader, 1))
 
         def run_every_size() -> None:
             for size in bucket_sizes(setup.max_tokens):
-                ids = torch.randint(model.shape.vocab_size, (size,), device=setup.device)
+                ids = torch.randint(len(model.embeddings), (size,), device=setup.device)
                 residual = model.embeddings[ids]
                 hidden = model.finish(residual, model.trunk(residual, _Uncached()))
                 model.head(hidden[:_MOST_LOGIT_ROWS])
@@ -63,9 +77,19 @@ def tune_model(
                         # A library may refuse the shape. Tuning records why.
                         with suppress(RuntimeError, ValueError):
                             tactic.run(*args)
-        with ops.tuning(retune=retune) as session:
+        with ops.tuning(agree=group.maximum if group else None, retune=retune) as session:
             for done, (tunable, args) in enumerate(calls, 1):
                 before = len(session.results)
                 tunable(*args)
                 progress(done, len(calls), next(iter(session.results[before:]), None))
+            if group is not None:
+                from tokenjet.parallel.all_reduce import AllReduce
+
+                before, width = len(session.results), model.shape.hidden_size
+                reduce = AllReduce(group, setup.max_tokens, width, setup.dtype, tuning=True)
+                reduce.tune()
+                for result in session.results[before:]:
+                    progress(len(calls), len(calls), result)
+        if group is not None:
+            reduce.close()  # once the timer's graphs, which use its windows, are gone
     return session.results

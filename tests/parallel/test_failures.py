@@ -1,0 +1,152 @@
+"""A rank dies, hangs or raises: the others end with an error that names it."""
+
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.parallel.processes import Python, children, running, wait_until
+from tests.parallel.script import assert_close, logprobs
+from tokenjet.core.errors import EngineError, SettingError
+from tokenjet.engine.ranks import links
+from tokenjet.engine.ranks.layout import Torchrun, device_of, rank_timeout_s, require_gpus
+from tokenjet.engine.ranks.messages import Beat
+from tokenjet.engine.ranks.watch import Watch
+from tokenjet.engine.wire import frame
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+CPU = dict(dtype="float32", device="cpu")
+
+
+def workers_of(parent):
+    """Process ids by rank."""
+    found = {}
+    for pid in children(parent):
+        words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+        if links.WORKER_MODULE in words:
+            found[int(words[words.index(links.WORKER_MODULE) + 1])] = pid
+    return found
+
+
+def forever(model, size, **env):
+    settings = json.dumps(CPU | {"tensor_parallel_size": size})
+    return Python("-m", "tests.parallel.script", model.folder, settings, "forever", **env)
+
+
+def test_a_killed_worker_is_named_by_all_the_others(models):
+    with forever(models("dense")[0], 4) as job:
+        job.wait_for("logprobs")
+        os.kill(workers_of(job.process.pid)[2], signal.SIGKILL)
+        output = job.finish(status=1)
+        assert "EngineError: Rank 2 died of signal 9" in output and not job.survivors()
+        assert all(f"rank {rank} ends: Rank 2 died" in output for rank in (1, 3))
+
+
+@pytest.mark.parametrize(("number", "said"), [("SIGKILL", "died"), ("SIGSTOP", "hung")])
+def test_workers_do_not_outlive_rank_0(models, number, said):
+    with forever(models("dense")[0], 2, TOKENJET_RANK_TIMEOUT_S="5") as job:
+        job.wait_for("logprobs")
+        worker = workers_of(job.process.pid)[1]
+        job.process.send_signal(getattr(signal, number))
+        wait_until(lambda: worker not in running())
+        assert f"rank 1 ends: Rank 0 {said}" in job.output
+
+
+def test_a_stopped_worker_is_named_and_killed(models, monkeypatch):
+    monkeypatch.setenv("TOKENJET_RANK_TIMEOUT_S", "5")
+    with models("dense")[0].llm(**CPU, tensor_parallel_size=2) as llm:
+        os.kill(worker := workers_of(os.getpid())[1], signal.SIGSTOP)
+        for _ in range(2):
+            with pytest.raises(EngineError, match="Rank 1 hung"):
+                logprobs(llm)
+        assert worker not in running()
+
+
+def test_an_interrupted_wait_is_harmless_but_an_exception_in_a_step_ends_all(models, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    model, expected = models("dense")
+    with model.llm(**CPU, tensor_parallel_size=2) as llm:
+        worker = workers_of(os.getpid())[1]
+        pool = llm._session._loop._runner._own.stepper.passes.model.reduce.pool
+        monkeypatch.setattr("tokenjet.runner.PendingStep.wait", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            logprobs(llm)
+        assert_close(logprobs(llm), expected)
+
+        monkeypatch.setattr("tokenjet.layers.sharded.linear_into", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            logprobs(llm)
+        assert worker not in running() and pool.counts()["quarantined"] == 1
+        with pytest.raises(EngineError, match="Rank 0 failed: KeyboardInterrupt"):
+            logprobs(llm)
+
+
+def test_a_worker_that_dies_while_starting_is_named(models, monkeypatch):
+    monkeypatch.setattr(links, "WORKER_MODULE", "tokenjet.no_such_module")
+    with pytest.raises(EngineError, match="Rank 1 died with exit status 1"):
+        models("dense")[0].llm(**CPU, tensor_parallel_size=2)
+
+
+def test_a_rank_whose_heart_beats_but_which_falls_behind_is_named(monkeypatch):
+    monkeypatch.setenv("TOKENJET_RANK_TIMEOUT_S", "1")
+    pairs, failures = [socket.socketpair() for _ in range(2)], queue.SimpleQueue()
+
+    def beat_for_all():
+        for (_, theirs), progress in zip(pairs, (7, 6), strict=True):
+            theirs.send(frame(Beat(progress)))
+        return 7
+
+    ends = [links.Link(rank, ours, ours) for rank, (ours, _) in enumerate(pairs, 1)]
+    watch = Watch(ends, beat_for_all, failures.put)
+    watch.starting, watch.busy = False, True
+    watch.start()
+    assert failures.get(timeout=120).message.startswith("Rank 2 hung: it got no further")
+    for end in (end for pair in pairs for end in pair):
+        end.close()
+
+
+def test_rank_0_admits_only_callers_with_the_token():
+    import torch.distributed as dist
+
+    store, accepted = dist.HashStore(), []
+    first, second = (Torchrun(rank, 2, rank, 2, 0, "127.0.0.1") for rank in range(2))
+    thread = threading.Thread(target=lambda: accepted.extend(links.accept(first, store)))
+    thread.start()
+    with socket.create_connection(("127.0.0.1", int(store.get("door").split()[0]))) as stranger:
+        stranger.sendall(bytes(16) + (1).to_bytes(4) + bytes(1))
+        assert stranger.recv(1) == b""
+    link = links.dial(second, store)
+    thread.join()
+    link.orders.sendall(b"x")
+    assert accepted[0].rank == 1 and accepted[0].orders.recv(1) == b"x"
+    with pytest.raises(EngineError, match="Start only one"):
+        links.accept(first, store)
+    for each in (link, *accepted):
+        each.orders.close()
+        each.health.close()
+
+
+def test_ranks_take_gpus_in_order_unless_told_to_share(monkeypatch):
+    assert [device_of("cuda:2", rank) for rank in range(2)] == ["cuda:2", "cuda:3"]
+    require_gpus("cuda:2", 2, visible=4)
+    with pytest.raises(SettingError, match="cuda:2 to cuda:3, but PyTorch sees only 3"):
+        require_gpus("cuda:2", 2, visible=3)
+    monkeypatch.setenv("TOKENJET_SHARE_GPU", "1")
+    assert device_of("cuda:2", 1) == "cuda:2"
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "nan"])
+def test_a_bad_timeout_is_refused(monkeypatch, text):
+    monkeypatch.setenv("TOKENJET_RANK_TIMEOUT_S", text)
+    with pytest.raises(SettingError, match="TOKENJET_RANK_TIMEOUT_S must be"):
+        rank_timeout_s()

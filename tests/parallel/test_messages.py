@@ -1,0 +1,43 @@
+from dataclasses import fields, replace
+
+import msgspec
+import numpy as np
+import pytest
+
+from tokenjet import SamplingParams, StructuredOutputsParams
+from tokenjet.core.step import Admission, StepPlan, TokenMasks
+from tokenjet.engine.ranks.messages import Forward, Order, Sample
+from tokenjet.engine.wire import FrameReader, frame
+
+
+def through_the_wire(order):
+    (received,) = FrameReader(Order).feed(frame(order))
+    return received
+
+
+def assert_same(found, expected):
+    for field in fields(expected):
+        a, b = getattr(found, field.name), getattr(expected, field.name)
+        if isinstance(b, np.ndarray):
+            assert a.dtype == b.dtype and np.array_equal(a, b)
+        elif field.name != "admissions":
+            assert a == b
+
+
+def test_a_worker_gets_the_plan_and_the_masks_as_they_were():
+    params = SamplingParams(top_p=0.5, logit_bias={7: -2.5}, min_tokens=2, max_tokens=None)
+    given = replace(params, stop="\ud800", structured_outputs=StructuredOutputsParams(regex="a"))
+    admission = Admission(3, np.int32([4, 5, 6]), 2, given, 2**64 - 1, (9,), None)
+    counts, writes = np.int32([1, 0, 3, 0])[::2], np.zeros((0, 4), np.int32)
+    plan = StepPlan(np.int32([0, 3]), np.int32([8, 0]), counts, counts > 1, (admission,), writes)
+    found = through_the_wire(Forward.of(plan)).plan()
+    assert_same(found, plan)
+    assert_same(*found.admissions, replace(admission, params=params))
+    masks = TokenMasks(np.int32([1]), np.int32([[-1, 5]]))
+    assert_same(through_the_wire(Sample.of(masks)).masks(), masks)
+    assert through_the_wire(Sample.of(None)).masks() is None
+
+
+def test_anything_but_an_order_is_refused():
+    with pytest.raises(msgspec.ValidationError):
+        through_the_wire({"type": "Exec"})

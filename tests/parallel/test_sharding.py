@@ -1,0 +1,152 @@
+"""Every family and weight format, split over ranks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.parallel.threads import llm_on_threads
+from tokenjet import SamplingParams
+from tokenjet.checkpoint import Loader, build_decoder
+from tokenjet.checkpoint.files import TensorFiles
+from tokenjet.checkpoint.shares import Shard, Share, cut
+from tokenjet.core.errors import SettingError
+from tokenjet.parallel import collect_tensors
+from tokenjet.source import open_model
+
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+SIZES = pytest.mark.parametrize("size", [2, 4])
+
+
+def answers(llm, lengths=(7, 30, 1)):
+    with llm:
+        return tiny.generate(llm, tiny.prompts(*lengths), 3, prompt_logprobs=2)
+
+
+def alone(model, **settings):
+    return model.llm(dtype="float32", device="cpu", **settings)
+
+
+@SIZES
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_matches_transformers(tmp_path, family, size):
+    # Two KV heads for four ranks, and sizes that leave the last rank less, or nothing.
+    model = tiny.plain(tmp_path, family, vocab_size=259, intermediate_size=72)
+    outputs = answers(llm_on_threads(model, size, max_num_batched_tokens=16))
+    assert model.errors(outputs).max() < 1e-3
+
+
+def test_three_ranks_match_transformers(tmp_path):
+    model = tiny.plain(tmp_path, "qwen3", num_attention_heads=6, num_key_value_heads=3)
+    assert model.errors(answers(llm_on_threads(model, 3))).max() < 1e-3
+
+
+@SIZES
+def test_mxfp4_splits_between_its_groups(tmp_path, size, monkeypatch):
+    monkeypatch.setattr("tokenjet.checkpoint.loader._CHUNK_BYTES", 1000)
+    model = tiny.mxfp4(tmp_path, intermediate_size=160, num_local_experts=4)
+    assert model.errors(answers(llm_on_threads(model, size), [9])).max() < 1e-3
+
+
+def test_experts_saved_as_one_tensor_match(tmp_path):
+    tiny.random_model("mixtral").save_pretrained(tmp_path, save_original_format=False)
+    model = tiny.Tiny(tmp_path, tmp_path)
+    assert model.errors(answers(llm_on_threads(model, 2))).max() < 1e-3
+
+
+@pytest.mark.parametrize(("layout", "size"), [("static", 2), ("block", 2), ("block", 4)])
+def test_experts_in_fp8_match_transformers(tmp_path, layout, size):
+    config = dict(moe_intermediate_size=320, num_experts=4)
+    model = tiny.fp8(tmp_path, layout, "qwen3_moe", skip=ATTENTION, **config)
+    assert model.errors(answers(llm_on_threads(model, size), [9])).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "head_size"),
+    [("modelopt", 2, 64), ("static", 4, 64), ("block", 2, 64), ("block", 4, 128)],
+)
+def test_fp8_with_static_or_block_scales_matches_one_rank(tmp_path, layout, size, head_size):
+    model = tiny.fp8(tmp_path, layout, head_dim=head_size, num_hidden_layers=1)
+    one, several = (answers(llm, [4]) for llm in (alone(model), llm_on_threads(model, size)))
+    assert (tiny.reported(one) - tiny.reported(several)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("stored", ["dynamic", "llama", "gpt_oss"])
+def test_fp8_with_measured_scales_is_as_accurate_as_on_one_rank(tmp_path, stored):
+    """Each rank measures its own slice of a row, and so rounds it differently, but no worse."""
+    model = tiny.fp8(tmp_path, stored) if stored == "dynamic" else tiny.plain(tmp_path, stored)
+    settings = {} if stored == "dynamic" else {"quantization": "fp8"}
+    one, two = alone(model, **settings), llm_on_threads(model, 2, **settings)
+    errors = [model.errors(answers(llm, [60] * 4)).mean() for llm in (one, two)]
+    assert errors[1] < 1.25 * errors[0]
+
+
+def test_a_size_that_would_split_an_fp8_block_is_refused(tmp_path):
+    source = open_model(tiny.fp8(tmp_path, "block", num_hidden_layers=1).folder)
+    loader = Loader(source, torch.float32, torch.device("cpu"), shard=Shard(1, 4))
+    with pytest.raises(SettingError, match=r"blocks of 128. Use one of \[1, 2\]"), loader:
+        build_decoder(loader, 8)
+
+
+def test_a_rank_reads_and_holds_only_its_slice(tmp_path):
+    tiny.plain(tmp_path, "llama", num_key_value_heads=4, intermediate_size=128)
+
+    def load(shard):
+        with Loader(
+            open_model(tmp_path), torch.float32, torch.device("cpu"), shard=shard
+        ) as loader:
+            read, stream = [], loader.stream
+            loader.stream = lambda stored, write: (read.append(stored), stream(stored, write))
+            model = build_decoder(loader, 1)
+        matrices = [tensor for tensor in collect_tensors(model) if len(tensor) > 1 < tensor.dim()]
+        read_bytes = sum(stored.size_bytes for stored in read if len(stored.shape) > 1)
+        return read_bytes, sum(matrix.untyped_storage().nbytes() for matrix in matrices)
+
+    assert tuple(4 * size for size in load(Shard(3, 4))) == load(Shard())
+
+
+@pytest.mark.parametrize(("dim", "parts"), [(0, 1), (1, 1), (1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize("start", [0, 2, 5, 9])
+def test_a_slice_is_that_of_the_tensor_padded_with_zeros(tmp_path, dim, parts, start):
+    whole = torch.arange(1.0, 1 + 6 * 8 * 6).view(6, 8, 6).half()
+    tiny.write_tensors(tmp_path, {"first": torch.ones(3), "x": whole})
+    stored = TensorFiles([tmp_path / "model.safetensors"]).find("x")
+    padded = [torch.cat([part, *[part * 0] * 4], dim) for part in whole.chunk(parts, dim)]
+    expected = torch.cat([part.narrow(dim, start, 3) for part in padded], dim)
+    found = cut(stored, dim, Share(start, 3), parts)
+    assert found.read().equal(expected)
+    assert found.read(range(1, 3), torch.ones(999, dtype=torch.uint8)).equal(expected[1:3])
+
+
+def test_all_ranks_draw_what_one_rank_draws(tmp_path):
+    model, prompts = tiny.plain(tmp_path, "qwen3"), tiny.prompts(5, 20)
+    params = SamplingParams(n=2, seed=2**40, top_p=0.9, repetition_penalty=1.2, logit_bias={3: 2})
+    drawn = []
+    for llm in (alone(model), llm_on_threads(model, 2)):
+        with llm:
+            outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, False)
+        drawn.append([choice.token_ids for output in outputs for choice in output.outputs])
+    assert drawn[0] == drawn[1]
+
+
+def test_the_rank_with_the_least_memory_sizes_the_cache(tmp_path):
+    def vary(settings, rank):
+        return replace(settings, kv_cache_memory_bytes=(1 << 20, 1 << 16)[rank])
+
+    with llm_on_threads(tiny.plain(tmp_path), 2, vary) as llm:
+        block_bytes = 2 * 2 * 16 * 16 * 4  # layers, K and V, tokens, one head's size, float32
+        assert [runner.limits.num_blocks for runner in llm.runners] == [2**16 // block_bytes] * 2
+
+
+def test_a_forward_pass_needs_two_windows_at_any_depth_and_gemms_write_into_them(tmp_path):
+    with llm_on_threads(tiny.plain(tmp_path, num_hidden_layers=8), 2) as llm:
+        reduce, leased = llm.runners[0].stepper.passes.model.reduce, []
+        all_reduce = reduce.group.all_reduce
+        reduce.group.all_reduce = lambda x, out: (
+            leased.append(reduce.pool.holds(x)),
+            all_reduce(x, out),
+        )
+        tiny.generate(llm, tiny.prompts(9), 1)
+        assert leased == [False] + [True] * 16  # the embeddings, then two for each layer
+        assert reduce.pool.counts() == {"free": 2, "leased": 0, "quarantined": 0}
