@@ -30,6 +30,8 @@ BAD = [
     (COMPLETIONS, {"prompt": [1.5]}, "prompt[0]"),
     (COMPLETIONS, {"prompt": ["a"] * 17, "n": 128}, "prompt"),
     (COMPLETIONS, {"prompt": [[1] * 16000] * 16, "n": 128}, "n"),
+    (COMPLETIONS, {"prompt": [1] * 16000, "n": 16, "echo": True, "logprobs": 20}, "prompt"),
+    (COMPLETIONS, {"guided_grammar": 'root ::= "a"\n' * 1025}, "guided_grammar"),
     (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
     (COMPLETIONS, {"max_tokens": "many"}, "max_tokens"),
     (COMPLETIONS, {"max_tokens": 10**6}, "max_tokens"),
@@ -100,8 +102,20 @@ def test_depth_is_limited_and_brackets_in_strings_do_not_count(server):
     for depth in (limits.JSON_DEPTH + 1, 100_000):
         status, error = server.refusal(COMPLETIONS, nested(depth))
         assert status == 400 and f"{depth:,} levels" in error["message"]
-    status, error = server.refusal(COMPLETIONS, {"prompt": [[]] * limits.JSON_CONTAINERS})
-    assert status == 400 and "arrays" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("item", "limit", "word"),
+    [
+        ([], limits.JSON_CONTAINERS, "arrays"),
+        ("", limits.JSON_STRINGS, "strings"),
+        (1, limits.JSON_VALUES, "values"),
+    ],
+)
+def test_the_number_of_values_is_limited(server, item, limit, word):
+    assert server.fetch(COMPLETIONS, {"prompt": "Hi", "other": [item] * (limit - 9)})[0] == 200
+    status, error = server.refusal(COMPLETIONS, {"prompt": "Hi", "other": [item] * limit})
+    assert status == 400 and word in error["message"]
 
 
 def test_a_large_body_is_refused_before_it_is_sent_or_once_it_is_too_long(server):

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from numpy.typing import NDArray
 
 from tokenjet.core.errors import RequestError
 from tokenjet.server import limits
@@ -17,7 +18,7 @@ from tokenjet.server.fields import Fields
 F = TypeVar("F", bound=Fields)
 
 _PATH = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
@@ -58,19 +59,30 @@ def decode_body(body: bytearray, kind: type[F]) -> F:
 
 
 def _check_structure(body: bytearray) -> None:
-    """Before decoding, which holds the GIL, and takes 30 times the bytes of a list of lists."""
-    if body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH:
+    """Decoding holds the GIL, for a time that follows the number of values and not of bytes."""
+    if (
+        len(body) <= limits.JSON_STRINGS
+        and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH
+    ):
         return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    changes = _DEPTH_CHANGE[marks[~in_string]]
-    if (count := np.count_nonzero(changes > 0)) > limits.JSON_CONTAINERS:
-        raise RequestError(
-            f"The body has {count:,} objects and arrays, and the limit is "
-            f"{limits.JSON_CONTAINERS:,}. Send less at a time."
-        )
+    marks = _structure(body)
+    changes = _DEPTH_CHANGE[marks]
+    for count, limit, what in (
+        (np.count_nonzero(changes > 0), limits.JSON_CONTAINERS, "objects and arrays"),
+        (np.count_nonzero(marks == ord('"')), limits.JSON_STRINGS, "strings"),
+        (np.count_nonzero(marks == ord(",")) + 1, limits.JSON_VALUES, "values"),
+    ):
+        if count > limit:
+            message = f"The body has {count:,} {what}, and the limit is {limit:,}. Split it."
+            raise RequestError(message)
     if (depth := changes.cumsum(dtype=np.int32).max(initial=0)) > limits.JSON_DEPTH:
         raise RequestError(
             f"The body nests {depth:,} levels, and the limit is {limits.JSON_DEPTH}. Flatten it."
         )
+
+
+def _structure(body: bytearray) -> NDArray[np.uint8]:
+    """The brackets and commas outside strings, and each string's closing quote."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    return marks[~np.logical_xor.accumulate(marks == ord('"'))]

@@ -74,9 +74,9 @@ class CompletionReply(Reply):
         return self._logprobs.completion(token_ids, positions, offsets)
 
     def _prompt_text(self, output: RequestOutput) -> str:
-        if output.prompt is not None or self._tokenizer is None:
-            return output.prompt or ""
-        return self._tokenizer.decode(output.prompt_token_ids)
+        if output.prompt is None and self._tokenizer is not None:
+            output.prompt = self._tokenizer.decode(output.prompt_token_ids)  # once for all n
+        return output.prompt or ""
 
     def _prompt_offsets(self, token_ids: list[int], text: str) -> list[int]:
         """A BOS that the tokenizer added has no place in the text."""

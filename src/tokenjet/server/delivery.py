@@ -22,7 +22,7 @@ _STREAM_HEADERS = {
 
 
 class Delivery:
-    """`changed` is the dispatcher's listener. `lane` is for writing out many logprobs.
+    """`changed` is the dispatcher's listener. `lane` is for writing long prompts and logprobs out.
 
     While a client keeps up with its stream, `changed` writes each token straight to the socket,
     and the request's task sleeps. Otherwise tokens gather in their answers, and nowhere else,
@@ -64,8 +64,8 @@ class Delivery:
         def write() -> bytes:
             return self._reply.whole([answer.output() for answer in answers])
 
-        scored = self._reply.scores_tokens or self._reply.scores_prompt
-        body = await self._lane(write) if scored else write()
+        heavy = self._reply.scores_tokens or self._reply.repeats_prompt
+        body = await self._lane(write) if heavy else write()
         response = web.Response(body=body, content_type="application/json")
         # Sent here, so that the request counts against the server's capacity until it is read.
         with suppress(ConnectionError):
@@ -112,14 +112,14 @@ class Delivery:
                 begun = True
                 await response.write(data)
                 await self._request.writer.drain()
-            if begun and not self._unsent and not self._reply.scores_prompt:
+            if begun and not self._unsent and not self._reply.repeats_prompt:
                 self._direct = self._request.transport
             changes = await self._take()
 
     def _is_heavy(self, outputs: dict[int, RequestOutput]) -> bool:
         pieces = (piece for output in outputs.values() for piece in output.outputs)
         scored = sum(len(piece.logprobs or ()) for piece in pieces)
-        return self._reply.scores_prompt or scored > _FEW_LOGPROBS
+        return self._reply.repeats_prompt or scored > _FEW_LOGPROBS
 
     def _events(self, outputs: dict[int, RequestOutput]) -> bytes:
         return b"".join([self._reply.events(prompt, output) for prompt, output in outputs.items()])

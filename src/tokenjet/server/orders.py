@@ -24,6 +24,7 @@ from tokenjet.source import ModelSource
 from tokenjet.text import ChatFormat, ChatTurn
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_LOGPROB_BYTES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class Order:
 
     jobs: list[Job]
     frames: list[bytes]
-    num_bytes: int
+    num_bytes: int  # about what it holds in memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,9 +189,12 @@ def _prompts(given: str | list[Any] | None) -> list[Any]:
 
 
 def _order(jobs: Iterable[Job]) -> Order:
-    accepted, frames, num_bytes = [], [], 0
+    accepted, frames, num_bytes, logprobs = [], [], 0, 0
     for job in jobs:
         accepted.append(job)
+        if (alternatives := job.params.prompt_logprobs) is not None:
+            logprobs += len(job.prompt_token_ids) * job.params.n * (1 + alternatives)
+            limits.check_limit("prompt", logprobs, limits.PROMPT_LOGPROBS, "logprobs to report")
         for request in job.requests:
             frames.append(frame(request))
             num_bytes += len(frames[-1])
@@ -200,4 +204,4 @@ def _order(jobs: Iterable[Job]) -> Order:
                     f"{limits.ORDER_BYTES:,} bytes, at 4 a token. Split the request, or lower n.",
                     "n" if job.params.n > 1 else "prompt",
                 )
-    return Order(accepted, frames, num_bytes)
+    return Order(accepted, frames, num_bytes + logprobs * _LOGPROB_BYTES)

@@ -16,6 +16,7 @@ from tokenjet.server.fields import (
     refuse_unsupported,
 )
 from tokenjet.server.limits import check_limit
+from tokenjet.text import lark
 
 _SAME_NAME = (
     *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
@@ -117,6 +118,9 @@ def _structured(fields: GenerationFields) -> StructuredOutputsParams | None:
     if isinstance(constraint.get("json"), dict | bool):
         # As text, since MessagePack cannot carry every number that a schema may hold.
         constraint["json"] = msgspec.json.encode(constraint["json"]).decode()
+    if constraint.get("grammar"):
+        # Converting GBNF is Python, which in the engine's process would slow every step.
+        constraint["grammar"] = lark.user_grammar(constraint["grammar"])
     return StructuredOutputsParams(**constraint)
 
 

@@ -35,6 +35,7 @@ class Reply(ABC):
         params, options = jobs[0].params, fields.stream_options or StreamOptions()
         self.streams = bool(fields.stream)
         self.scores_prompt = params.prompt_logprobs is not None
+        self.repeats_prompt = self.scores_prompt or bool(fields.echo)
         self.scores_tokens = params.logprobs is not None
         self._fields = fields
         self._n = params.n

@@ -14,6 +14,9 @@ ANY_TEXT = "/(?s:.*)/"
 _WHITESPACE = r" |\n[ \t]{0,24}"
 _PARAM = "structured_outputs"
 _LONGEST_REASON = 400
+_MOST_GBNF_RULES = 1024  # converting takes their number squared
+# llguidance's own test takes the square of a run of blank lines, and holds the GIL meanwhile.
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|start\s*:)", re.MULTILINE)
 _LISTING = re.compile(r"\d+ \||\^+$")
 _POSITION = re.compile(r"^((at )?(\d+\(\d+\)|EOF): )+")
 
@@ -57,11 +60,19 @@ def constraint(structured: StructuredOutputsParams) -> str:
 
 def user_grammar(text: str) -> str:
     """A whole Lark grammar, from Lark or GBNF."""
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark
 
     check_unicode(text, _PARAM)
+    if _LARK.search(text):
+        return text
+    if (count := text.count("::=")) > _MOST_GBNF_RULES:
+        raise RequestError(
+            f"{_PARAM} has {count:,} GBNF rules, and the limit is {_MOST_GBNF_RULES:,}. "
+            "Write the grammar in Lark.",
+            _PARAM,
+        )
     try:
-        return any_to_lark(text)
+        return gbnf_to_lark(text)
     except Exception as error:  # the converter raises nothing narrower
         raise RequestError(
             f"The grammar is neither Lark with a `start` rule nor GBNF with a `root` rule: {error}",
