@@ -15,11 +15,7 @@ from tokenjet.trt.partition import is_size
 from tokenjet.trt.plan import Engine
 from tokenjet.trt.readback import read_back
 from tokenjet.trt.registry import CONVERTERS, arguments_of, result_of, spec_of
-from tokenjet.trt.sizes import Ranges
-
-
-class BuildError(TensorRTError):
-    """The builder refused a whole network, whose layers it had accepted one by one."""
+from tokenjet.trt.sizes import Formula, Ranges
 
 
 def build_engine(
@@ -28,8 +24,9 @@ def build_engine(
     weights: Mapping[str, torch.Tensor],
     ranges: Ranges,
     tensors: dict[str, torch.Tensor],
+    checks: list[Formula],
 ) -> Engine:
-    """Adds the serialized engine and its network's weights to `tensors`."""
+    """Adds the serialized engine and its weights to `tensors`, and what it assumes to `checks`."""
     inside = set(nodes)
     sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
     outside = [node for node in sources if node not in inside and not is_size(node, ranges)]
@@ -50,12 +47,17 @@ def build_engine(
         for node in nodes:
             values[node] = _convert(net, node, values)
         for node in outputs:
-            # A layer of its own, since the value may be an input or another output as well.
-            result = net.raw.add_identity(values[node].raw).get_output(0)
+            result = values[node].raw
+            # Only where needed: after a scatter, TensorRT makes this a copy of the whole tensor.
+            if result.is_network_input or result.is_network_output:
+                result = net.raw.add_identity(result).get_output(0)
             result.name = node.name
             net.raw.mark_output(result)
         definition = read_back(net, name, tensors)
         tensors[name] = _serialize(builder, net)
+    for check in net.checks:
+        if check not in checks:
+            checks.append(check)
     return Engine(
         name=name,
         inputs=[node.name for node in inputs],
@@ -109,7 +111,7 @@ def _serialize(builder: Any, net: Network) -> torch.Tensor:
         config.add_optimization_profile(profile)
     serialized = builder.build_serialized_network(net.raw, config)
     if serialized is None:
-        raise BuildError(
+        raise TensorRTError(
             f"TensorRT cannot build the engine: {LOG.take_error()}\n"
             "Check that the model runs at both ends of each Dim's range."
         )

@@ -1,22 +1,19 @@
 """The compiler's passes, in order: export, lower, partition, build."""
 
-import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
 from tokenjet.trt import converters  # noqa: F401
-from tokenjet.trt.build import BuildError, build_engine
+from tokenjet.trt.build import build_engine
 from tokenjet.trt.errors import TensorRTError
 from tokenjet.trt.fallback import encode, encode_call
 from tokenjet.trt.lower import lower
-from tokenjet.trt.partition import Segment, partition
+from tokenjet.trt.partition import partition
 from tokenjet.trt.plan import Call, Engine, Plan, Report
 from tokenjet.trt.program import Program
 from tokenjet.trt.signature import check_inputs, read_signature
@@ -58,15 +55,22 @@ def compile(
     outputs, writes = _read_outputs(exported, ranges)
     weights, buffers = _copy_weights(exported, writes)
     fixed = {name: weight for name, weight in weights.items() if name not in buffers}
-    steps, tensors, ranges = _build_widest(segments, fixed, ranges)
+    steps: list[Engine | Call] = []
+    tensors: dict[str, torch.Tensor] = {}
+    for number, segment in enumerate(segments):
+        if segment.in_engine:
+            name = f"engine/{number}"
+            steps.append(
+                build_engine(name, segment.nodes, fixed, ranges, tensors, signature.checks)
+            )
+        else:
+            steps += [encode_call(node, ranges) for node in segment.nodes]
 
     read = {name for step in steps for name in step.inputs}
     read |= {*writes.values(), *tree_leaves(outputs)}
     constants = [name for name in fixed if name in read]
     tensors |= {name: weights[name] for name in (*constants, *buffers)}
-    limits = {name: (low, ranges.high[name]) for name, low in ranges.low.items()}
     report = Report(sum(segment.in_engine for segment in segments), fallback)
-    signature = replace(signature, ranges=limits)
     plan = Plan(signature, steps, outputs, writes, constants, buffers, report)
     return Program(Contents(plan, tensors, source.call_spec.in_spec, source.call_spec.out_spec))
 
@@ -136,40 +140,3 @@ def _copy_weights(
         if name in writes:
             buffers[name] = str(spec.target)
     return weights, buffers
-
-
-def _build_widest(
-    segments: list[Segment], weights: Mapping[str, torch.Tensor], ranges: Ranges
-) -> tuple[list[Engine | Call], dict[str, torch.Tensor], Ranges]:
-    """Builds for the whole of each range, or else without its sizes 0 and 1.
-
-    A `Dim` starts at 0 by default, and tracing does not check that the model can run there.
-    """
-    while True:
-        try:
-            return *_build(segments, weights, ranges), ranges
-        except BuildError:
-            raisable = [s for s, low in ranges.low.items() if low < min(ranges.example[s], 2)]
-            if not raisable:
-                raise
-        floor = min(ranges.low[symbol] for symbol in raisable) + 1
-        raised = {symbol: max(ranges.low[symbol], floor) for symbol in raisable}
-        ranges = dataclasses.replace(ranges, low=ranges.low | raised)
-        warnings.warn(
-            f"TensorRT cannot build this model with dynamic dimensions of size {floor - 1}, so "
-            f"they will start at {floor}. Set min on the Dims that need it to keep the others.",
-            stacklevel=3,
-        )
-
-
-def _build(
-    segments: list[Segment], weights: Mapping[str, torch.Tensor], ranges: Ranges
-) -> tuple[list[Engine | Call], dict[str, torch.Tensor]]:
-    steps: list[Engine | Call] = []
-    tensors: dict[str, torch.Tensor] = {}
-    for number, segment in enumerate(segments):
-        if segment.in_engine:
-            steps.append(build_engine(f"engine/{number}", segment.nodes, weights, ranges, tensors))
-        else:
-            steps += [encode_call(node, ranges) for node in segment.nodes]
-    return steps, tensors

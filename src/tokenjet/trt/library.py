@@ -1,6 +1,7 @@
 """The TensorRT library itself: its import, its data types and its log."""
 
 import logging
+import re
 import threading
 
 import torch
@@ -54,7 +55,7 @@ class _Log(trt.ILogger):
     def take_error(self) -> str:
         """The first error since the last call."""
         message, self._first_error = self._first_error, ""
-        return message.split(" In /_src/")[0] or "it gave no reason"
+        return re.split(r"\s+In \S+ at /", message)[0] or "it gave no reason"
 
 
 # TensorRT keeps the first logger that a process gives it, so there is one, and builds take turns.

@@ -55,6 +55,7 @@ class Network:
         self.ranges = ranges
         self.inputs: list[Value] = []
         self.lengths: list[str] = []
+        self.checks: list[Formula] = []  # what the inputs' shapes must satisfy
         # By layer number. TensorRT points into these until the build ends.
         self.weights: dict[int, torch.Tensor] = {}
         self._dimensions: dict[str, tuple[Value, int]] = {}
@@ -175,6 +176,10 @@ class Network:
     def narrow(self, x: Value, axis: int, start: Size, length: Size, step: Size = 1) -> Value:
         if (start, length, step) == (0, x.shape[axis], 1):
             return x
+        # Tracing takes a dynamic size to be at least 2, so to it x[:2] always has 2 rows.
+        for less, more in (0, start), (0, length), (start + (length - 1) * step + 1, x.shape[axis]):
+            if self.ranges.bounds(more - less)[0] < 0:
+                self.checks.append(["<=", to_formula(less), to_formula(more)])
         starts, shape, strides = [0] * x.rank, list(x.shape), [1] * x.rank
         starts[axis], shape[axis], strides[axis] = start, length, step
         return self._slice(x, starts, shape, strides)

@@ -61,7 +61,7 @@ class Signature(Struct, frozen=True):
     inputs: list[Input]
     ranges: dict[str, tuple[int, int]]
     guards: list[Formula]  # what tracing assumed of sizes above 1
-    checks: list[Formula]  # what the model itself asserts
+    checks: list[Formula]  # what the model asserts, and what keeps its slices in bounds
 
 
 class Fallback(Struct, frozen=True):

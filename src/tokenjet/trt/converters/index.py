@@ -52,10 +52,6 @@ class Layout:
         return columns
 
 
-def inverse(order: list[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def along(net: Network, index: Value, dim: int) -> list[Value]:
     """The indices that address what `gather` and `scatter` do."""
     return [
@@ -78,7 +74,7 @@ def read(net: Network, out: Spec, x: Value, indices: Sequence[Value | None]) -> 
     points = net.concat(layout.coordinates(net, x, indices), 1)
     slices = net.gather(net.permute(x, layout.indexed + layout.free), points)
     slices = net.reshape(slices, (*layout.grid, *slices.shape[1:]))
-    return net.permute(slices, inverse(layout.grid_first))
+    return net.permute(slices, sorted(range(layout.rank), key=layout.grid_first.__getitem__))
 
 
 @converter(aten.embedding.default)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tokenjet.trt.converters.duplicates import sum_duplicates
-from tokenjet.trt.converters.index import Layout, along, inverse
+from tokenjet.trt.converters.index import Layout, along
 from tokenjet.trt.converters.pointwise import math_dtype
 from tokenjet.trt.converters.shape import position, slice_start
 from tokenjet.trt.library import MAX_RANK
@@ -27,9 +27,10 @@ def _convertible(out: Spec, x: Spec, indices: list[Spec | None], *_: Any) -> str
             return "a mask beside another index needs NonZero, which TensorRT for RTX lacks"
         rank = x.rank - given[0].rank + 1
     else:
-        rank = max(Layout.of(x, indices).rank, x.rank - len(given) + 1)
+        layout = Layout.of(x, indices)
+        rank = max(layout.rank, len(layout.free) + 1, layout.indexed[-1] - len(given) + 3)
     if rank > MAX_RANK:
-        return f"the values written have {rank} dimensions, and TensorRT allows {MAX_RANK}"
+        return f"it needs a tensor of {rank} dimensions, and TensorRT allows {MAX_RANK}"
     return None
 
 
@@ -47,26 +48,42 @@ def put(
             return _put_masked(net, x, axis, index, values, accumulate)
 
     layout = Layout.of(x, indices)
-    order = layout.indexed + layout.free
-    target = net.permute(x, order)
     columns = layout.coordinates(net, x, indices)
-    points = net.concat(columns, 1)
-
-    slice_shape = target.shape[len(columns) :]
+    points = _points(net, x, dict(zip(layout.indexed, columns, strict=True)))
+    slice_shape = [x.shape[axis] for axis in layout.free]
     values = net.permute(net.with_rank(values, layout.rank), layout.grid_first)
     values = net.expand(values, (*layout.grid, *slice_shape))
     values = net.reshape(values, (points.shape[0], *slice_shape))
     if accumulate:
         # TensorRT's scatter only overwrites. So every duplicate writes its whole group's total,
         # and it does not matter which of them lands last.
-        sizes = target.shape[: len(columns)]
+        sizes = [x.shape[axis] for axis in layout.indexed]
         keys = columns[0]
         for column, size in zip(columns[1:], sizes[1:], strict=True):
             keys = net.binary("SUM", net.binary("PROD", keys, size), column)
         values = net.cast(values, math_dtype(x.dtype))
         totals = sum_duplicates(net, net.reshape(keys, keys.shape[:1]), math.prod(sizes), values)
-        values = net.binary("SUM", totals, net.gather(target, points))
-    return net.permute(net.scatter(target, points, net.cast(values, x.dtype)), inverse(order))
+        values = net.binary("SUM", totals, net.gather(x, points))
+    return net.scatter(x, points, net.cast(values, x.dtype))
+
+
+def _points(net: Network, x: Value, columns: dict[int, Value]) -> Value:
+    """Coordinates [N, *skipped, k] in the k axes up to the last indexed one.
+
+    An axis that the indices skip is enumerated. Moving it behind them would copy `x` twice.
+    """
+    last = max(columns)
+    skipped = [axis for axis in range(last) if axis not in columns]
+    shape = (columns[last].shape[0], *(x.shape[axis] for axis in skipped), 1)
+    parts = []
+    for axis in range(last + 1):
+        if axis in columns:
+            part, at = net.cast(columns[axis], torch.int32), 0
+        else:
+            part, at = net.arange(x.shape[axis], torch.int32), 1 + skipped.index(axis)
+        part = net.reshape(part, [size if i == at else 1 for i, size in enumerate(shape)])
+        parts.append(net.expand(part, shape))
+    return net.concat(parts, len(shape) - 1)
 
 
 def _put_masked(

@@ -16,15 +16,17 @@ def only_floats(out: Spec, *_: Any) -> str | None:
 
 
 @converter(aten.mm.default, aten.bmm.default, aten.matmul.default, validator=only_floats)
-def matmul(net: Network, out: Spec, a: Value, b: Value) -> Value:
-    a, b2 = net.with_rank(a, max(a.rank, 2)), net.with_rank(b, max(b.rank, 2))
-    return net.reshape(net.matmul(a, b2, transpose_b=b.rank == 1), out.shape)
+def matmul(net: Network, out: Spec, a: Value, b: Value, transpose_b: bool = False) -> Value:
+    if b.rank == 1:  # as a matrix product, it can crash the builder's merging of products
+        product = net.reduce("SUM", net.binary("PROD", net.cast(a, torch.float32), b), [a.rank - 1])
+    else:
+        product = net.matmul(net.with_rank(a, max(a.rank, 2)), b, transpose_b)
+    return net.reshape(product, out.shape)
 
 
 @converter(aten.linear.default, validator=only_floats)
 def linear(net: Network, out: Spec, x: Value, weight: Value, bias: Value | None) -> Value:
-    rows = net.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    product = net.reshape(net.matmul(rows, weight, transpose_b=True), out.shape)
+    product = matmul(net, out, x, weight, transpose_b=True)
     return product if bias is None else net.binary("SUM", product, bias)
 
 
