@@ -88,6 +88,8 @@ def test_rope_cache(heads, size, norm, padded, cache_dtype, dtype):
     args = list(cases.rope_call(heads, size, dtype, norm, cache_dtype).args)
     args[3] = ints([11, 0, 24, -1 if padded else 31, 7])
     check(Call.of(rope_cache.rope_cache, None, *args))
+    args[0], args[2], args[3] = args[0][:1], args[2][:1], args[3][:1]
+    check(Call.of(rope_cache.rope_cache, None, *args))
 
 
 ATTENTION = [
@@ -109,6 +111,7 @@ def test_decode_attention(lengths, options, dtype):
 @pytest.mark.parametrize("limit", ["_BATCH_ELEMENTS", "_CALL_ELEMENTS"])
 def test_decode_attention_in_several_batches(monkeypatch, limit):
     monkeypatch.setattr(attention, limit, 3000)
+    attention._plan.cache_clear()
     check(cases.attention_call([1] * 7, [90, 40, 39, 20, 12, 11, 2], (4, 1), 16, F32))
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenjet.kernels import attention
 from tokenjet.kernels.attention_decode import decode_attention
 from tokenjet.kernels.attention_prefill import prefill_attention
 from tokenjet.kernels.cpu.widen import widen
+from tokenjet.kernels.launch import cdiv
 from tokenjet.kernels.quantize import FP8, emit
 
 # In elements of keys and values.
@@ -20,7 +22,7 @@ _BATCH_ELEMENTS = 1 << 20  # what is gathered at once should still be in the cac
 _CALL_ELEMENTS = 1 << 16  # padding that costs as much as starting another batch
 
 
-def _batches(counts: list[int], token_elements: int) -> Iterator[slice]:
+def _runs(counts: list[int], token_elements: int) -> Iterator[slice]:
     """Runs of sequences to pad to their first. The scheduler lists the longest first."""
     first = padding = 0
     for i, count in enumerate(counts):
@@ -35,18 +37,35 @@ def _batches(counts: list[int], token_elements: int) -> Iterator[slice]:
         yield slice(first, len(counts))
 
 
-def _gather(
-    cache: Tensor, tables: Tensor, rows: NDArray[np.int32], positions: NDArray[np.intp]
-) -> Tensor:
-    """Keys and values at `positions [sequences, n]`, as `[2, sequences, kv_heads, n, size]`."""
-    _, kv_heads, _, block_size, size = cache.shape
-    blocks, offsets = np.divmod(positions, block_size)
+class _Batch(NamedTuple):
+    sequences: slice
+    index: Tensor  # of head-sized rows of the cache, in the order of `shape`
+    shape: tuple[int, ...]  # [2, sequences, kv_heads, keys, size]
+    mask: Tensor | None  # to add to the logits, if some keys are padding
+
+
+@lru_cache(maxsize=4)
+def _plan(
+    lengths: tuple[int, ...], blocks: bytes, window: int, cache_shape: torch.Size
+) -> list[_Batch]:
+    """What to gather, given the sequences' int32 tables. A step's layers all ask the same."""
+    _, kv_heads, _, block_size, size = cache_shape
     page = kv_heads * 2 * block_size
-    starts = tables.numpy()[rows[:, None], blocks] * np.int64(page) + offsets
+    pages = np.frombuffer(blocks, np.int32).reshape(len(lengths), -1).astype(np.int64) * page
     planes = np.arange(0, page, block_size).reshape(kv_heads, 2).T
-    index = starts[:, None] + planes[:, None, :, None]
-    found = cache.view(-1, size).index_select(0, torch.from_numpy(index.ravel()))
-    return found.view(*index.shape, size)
+    counts = [min(length, window or length) for length in lengths]
+    batches = []
+    for run in _runs(counts, 2 * kv_heads * size):
+        positions = np.array(lengths[run])[:, None] + np.arange(-counts[run.start], 0)
+        mask = None
+        if positions.min() < 0:
+            mask = torch.from_numpy(np.where(positions < 0, -np.inf, 0)[:, None, None]).float()
+        # Short sequences are padded with their own first key: the rest of the cache may be NaN.
+        places, offsets = np.divmod(positions.clip(min=0), block_size)
+        starts = np.take_along_axis(pages[run], places, 1) + offsets
+        index = starts[:, None] + planes[:, None, :, None]
+        batches.append(_Batch(run, torch.from_numpy(index.ravel()), (*index.shape, size), mask))
+    return batches
 
 
 @decode_attention.register_kernel("cpu")
@@ -55,32 +74,27 @@ def decode_attention_cpu(
     sinks: Tensor | None, out_scale: Tensor | None, window: int, k_scale: float, v_scale: float,
     span: Tensor, splits: int,
 ) -> None:
-    _, kv_heads, _, _, size = cache.shape
-    width, all_rows, ends = out.shape[1], rows.numpy(), lengths.numpy()
-    counts = (np.minimum(ends, window) if window else ends).tolist()
+    _, kv_heads, _, block_size, size = shape = cache.shape
+    width, ends = out.shape[1], tuple(lengths.tolist())
+    if not any(ends):
+        return
     if cache.dtype != FP8:
         k_scale = v_scale = 1.0
-    for batch in _batches(counts, 2 * kv_heads * size):
-        seen = counts[batch]
-        # Short sequences are padded with their own first key: the rest of the cache may be NaN.
-        positions = ends[batch, None] + np.arange(-seen[0], 0)
-        mask = None
-        if min(seen) < seen[0]:
-            mask = torch.from_numpy(positions >= 0)[:, None, None]
-            positions = np.maximum(positions, 0)
-        k, v = widen(_gather(cache, tables, all_rows[batch], positions)).unbind()
+    scale, blocks = k_scale / math.sqrt(size), tables.numpy()[:, : cdiv(max(ends), block_size)]
+    blocks = blocks[rows.numpy()].astype(np.int32, copy=False)
+    for run, index, kv_shape, mask in _plan(ends, blocks.tobytes(), window, shape):
+        k, v = widen(cache.view(-1, size).index_select(0, index)).view(kv_shape).unbind()
         # A KV head's query heads stand in for positions, so its keys are read once.
-        q = qkv[batch, :width].float().view(len(seen), kv_heads, -1, size)
-        scale = k_scale / math.sqrt(size)
+        q = widen(qkv[run, :width]).view(kv_shape[1], kv_heads, -1, size)
         if sinks is None:
             y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         else:
             logits = q * scale @ k.mT
             if mask is not None:
-                logits.masked_fill_(~mask, -math.inf)
-            extra = sinks.view(kv_heads, -1, 1).expand(len(seen), -1, -1, -1)
+                logits += mask
+            extra = sinks.view(kv_heads, -1, 1).expand(len(q), -1, -1, -1)
             y = torch.cat((logits, extra), -1).softmax(-1)[..., :-1] @ v
-        _store(out[batch], y.reshape(-1, width), v_scale, out_scale)
+        _store(out[run], y.reshape(-1, width), v_scale, out_scale)
 
 
 @prefill_attention.register_kernel("cpu")

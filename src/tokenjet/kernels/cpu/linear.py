@@ -1,19 +1,25 @@
 """Linear layers on the CPU. FP8 operands are widened, and multiplied in float32."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenjet.kernels.cpu.matmul import MATMUL, widened_product
 from tokenjet.kernels.cpu.widen import widen
 from tokenjet.kernels.linear import fp8_linear, fp8_linear_into, linear, linear_into
 from tokenjet.kernels.quantize import GROUP, emit
-from tokenjet.kernels.swiglu import swiglu
+
+
+def _swiglu(y: Tensor) -> Tensor:
+    """In float32. It may overwrite `y`."""
+    gate, up = widen(y).chunk(2, 1)
+    return F.silu(gate, inplace=True) * up
 
 
 @linear.register_kernel("cpu")
 def linear_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     y = MATMUL(x, weight, bias)
-    return swiglu.reference(y, None) if gated else y
+    return _swiglu(y).to(y.dtype) if gated else y
 
 
 @linear_into.register_kernel("cpu")
@@ -32,7 +38,7 @@ def fp8_linear_cpu(
     y = widened_product(widen(x, x_scale), weight, scales.expand(rows, -1))
     if bias is not None:
         y += bias
-    return emit(swiglu.reference(y, None) if gated else y, out_scale, dtype)
+    return emit(_swiglu(y) if gated else y, out_scale, dtype)
 
 
 @fp8_linear_into.register_kernel("cpu")

@@ -36,14 +36,19 @@ def _transposed(y: Tensor, bias: Tensor | None) -> Tensor:
 def _slabs(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """A batch of thin products. MKL may run a matrix-vector product on one thread, but not this."""
     (N, K), M = w.shape, x.shape[0]
-    y = torch.bmm(w.view(-1, _SLAB_ROWS, K), x.t().expand(N // _SLAB_ROWS, K, M))
+    count, (row_stride, stride) = N // _SLAB_ROWS, x.stride()
+    y = torch.bmm(w.view(count, -1, K), x.as_strided((count, K, M), (0, stride, row_stride)))
+    if M == 1 and bias is None:
+        return y.view(1, N)
     return _transposed(y.view(N, M), bias)
 
 
 def _streamed(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN repacks its second operand on each call, so let that be the small one."""
-    y = torch.ops.mkldnn._linear_pointwise(w, x.contiguous(), None, "none", [], "")
-    return _transposed(y, bias)
+    rows = x.shape[0]
+    x = F.pad(x, (0, 0, 0, -rows % 8)) if rows % 8 else x.contiguous()  # whole vectors are faster
+    y = torch.ops.mkldnn._linear_pointwise(w, x, None, "none", [], "")
+    return _transposed(y[:, :rows], bias)
 
 
 def widened_product(x: Tensor, w: Tensor, scales: Tensor | None) -> Tensor:
@@ -79,7 +84,7 @@ def _default(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
         return "plain" if _NATIVE[x.dtype] or rows < 4 else "widened"
     if _HAS_MKL and rows <= 4 and _slabs_take(x, w, bias):
         return "slabs"
-    return "streamed" if _HAS_MKL and 4 < rows <= 32 and _streamed_takes(x, w, bias) else "plain"
+    return "streamed" if _HAS_MKL and 4 < rows <= 64 and _streamed_takes(x, w, bias) else "plain"
 
 
 _TACTICS = [

@@ -16,14 +16,14 @@ def rope_cache_cpu(
     qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, k_scale: float, v_scale: float,
 ) -> None:
-    where = slots.numpy()
-    if not len(where) or where.min() < 0:  # only graphs pad their steps, and the CPU has none
+    where = slots.tolist()
+    if min(where, default=-1) < 0:  # only graphs pad their steps, and the CPU has none
         rope_cache.reference(
             qkv, cache, positions, slots, cos_sin, q_norm, k_norm, eps, k_scale, v_scale
         )
         return
     (_, kv_heads, _, block_size, size), tokens = cache.shape, len(where)
-    wide = qkv.float()  # in float32, `qkv` itself
+    wide = widen(qkv)  # in float32, `qkv` itself
     heads = wide.numpy().reshape(tokens, -1, size)
     first_k = heads.shape[1] - 2 * kv_heads
     turned = heads[:, :-kv_heads]
@@ -47,5 +47,5 @@ def rope_cache_cpu(
     # As bytes, since NumPy has neither bfloat16 nor FP8.
     pages = cache.view(torch.uint8).numpy()
     new = kept.view(torch.uint8).numpy().reshape(tokens, -1, kv_heads, pages.shape[-1])[:, -2:]
-    blocks, offsets = np.divmod(where, block_size)
+    blocks, offsets = divmod(where[0] if tokens == 1 else slots.numpy(), block_size)
     pages[blocks, :, :, offsets] = new.swapaxes(1, 2)

@@ -11,8 +11,8 @@ def widen(values: Tensor, scale: Tensor | float = 1.0) -> Tensor:
 
     A tensor `scale` has one entry or all along the rows, and one or one per 128 along the columns.
     """
-    if values.dtype != FP8:
-        return values.float()
+    if (dtype := values.dtype) != FP8:
+        return values if dtype == torch.float32 else values.float()
     # Shifted by 7, an e4m3 is the float16 of 1/256 of its value, except that sign extension fills
     # the exponent's top bit. That bit belongs only to NaN, the one code whose increment carries.
     bits = values.view(torch.int8).short().mul_(128)
