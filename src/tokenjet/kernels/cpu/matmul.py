@@ -36,11 +36,13 @@ def _transposed(y: Tensor, bias: Tensor | None) -> Tensor:
 def _slabs(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """A batch of thin products. MKL may run a matrix-vector product on one thread, but not this."""
     (N, K), M = w.shape, x.shape[0]
-    count, (row_stride, stride) = N // _SLAB_ROWS, x.stride()
-    y = torch.bmm(w.view(count, -1, K), x.as_strided((count, K, M), (0, stride, row_stride)))
-    if M == 1 and bias is None:
-        return y.view(1, N)
-    return _transposed(y.view(N, M), bias)
+    count = N // _SLAB_ROWS
+    if M > 1:
+        y = torch.bmm(w.view(count, -1, K), x.t().expand(count, K, M))
+        return _transposed(y.view(N, M), bias)
+    slabs = w.as_strided((count, K, _SLAB_ROWS), (_SLAB_ROWS * K, 1, K))
+    y = torch.bmm(x.expand(count, M, K), slabs).view(M, N)
+    return y if bias is None else y.add_(bias)
 
 
 def _streamed(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,6 +84,8 @@ def _default(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
         return "plain"
     if x.dtype in _NATIVE:  # without the arithmetic, PyTorch widens the weights anew for each row
         return "plain" if _NATIVE[x.dtype] or rows < 4 else "widened"
+    if rows == torch.get_num_threads() == 1:
+        return "plain"
     if _HAS_MKL and rows <= 4 and _slabs_take(x, w, bias):
         return "slabs"
     return "streamed" if _HAS_MKL and 4 < rows <= 64 and _streamed_takes(x, w, bias) else "plain"
