@@ -65,12 +65,13 @@ class OutputParser:
         """
         if self._cursor.ended:
             return Answer()
-        if not (finish_reason or self._params.stop) and self._stand_ins.keys().isdisjoint(
-            token_ids
-        ):
-            self._read(self._detokenizer.add(token_ids))  # plain text needs no walk
-            return self._writer.take()
+        num_read = 0
         for count, token in enumerate(token_ids, 1):
+            if count < len(token_ids) and not self._params.stop and token not in self._stand_ins:
+                continue  # a run of plain text is read in one piece
+            if num_read < count - 1:
+                self._read(self._detokenizer.add(token_ids[num_read : count - 1]))
+            num_read = count
             is_end = finish_reason == "stop" and count == len(token_ids) and self._may_end(token)
             if token in self._stand_ins:
                 self._waiting.append((self._detokenizer.num_chars, self._stand_ins[token]))
