@@ -253,6 +253,7 @@ def op_calls():
 
 _ROW, _TILE, _SPLIT = OneRow(4, 256, 4), Tiled(16, 128, 128, 3), Tiled(32, 64, 128, 3, splits=2)
 _TMA = Tiled(64, 128, 128, 3, tma=True)
+_FEW = Grouped(1, 64, 192, 3, gluon=True, prefetch=True)
 _DECODES = [1] * 5, [333, 130, 17, 1, 0]
 _MIXED = [1, 1, 70, 2, 150], [90, 1, 70, 41, 283]
 _p = partial
@@ -270,7 +271,7 @@ CASES = {
     "any-float32": _p(gemm_call, gemm.ANY_SHAPE, 37, 150, 100, F32),
     "tile-gated": _p(gemm_call, _TILE, 19, 176, 208, gated=True),
     "tile-split": _p(gemm_call, _SPLIT, 5, 80, 336),
-    "tile-fp8-strict": _p(gemm_call, _SPLIT, 5, 80, 336, F32, "tensor", strict=True),
+    "tile-fp8-strict": _p(gemm_call, _SPLIT, 5, 80, 336, F32, scales="tensor", strict=True),
     "tile-fp8-gated": _p(gemm_call, _TILE, 9, 288, 144, scales="row", gated=True, out="token"),
     "tile-fp8-block": _p(gemm_call, _TILE, 9, 320, 336, scales="block", gated=True, out="group"),
     "tile-fp8-row-block": _p(gemm_call, _SPLIT, 9, 80, 336, scales="row-block"),
@@ -296,7 +297,7 @@ CASES = {
     "route-all": _p(route_call, 6, 2, False),
     "experts-few": _p(experts_call, Grouped(1, 64, 128, 3), "mxfp4", 3),
     "experts-mxfp4": _p(experts_call, Grouped(32, 128, 64, 3, sizes=2), "mxfp4", 75),
-    "experts-gluon-few": _p(experts_call, Grouped(1, 64, 192, 3, gluon=True), "mxfp4", 2, 768, 384),
+    "experts-gluon-few": _p(experts_call, _FEW, "mxfp4", 2, 768, 384),
     "experts-gluon": _p(experts_call, Grouped(32, 128, 64, 4, 4, 2, True), "mxfp4", 75, 320, 192),
     "experts-float32": _p(experts_call, experts.TACTICS[0].run, "plain", 40, 72, 40, dtype=F32),
     "experts-fp8": _p(experts_call, Grouped(16, 64, 256, 3), "group", 20, 272, 144),

@@ -9,7 +9,7 @@ from tokenjet.kernels.attention import attend_cached, start_softmax, store_outpu
 from tokenjet.kernels.launch import jit, launch, let_next_start, power_of_two, tl, wait_for_inputs
 from tokenjet.ops import custom_op
 
-MAX_SPLITS = 64
+MAX_SPLITS = 128
 
 
 @custom_op("tokenjet::decode_attention", mutates_args=("out",))

@@ -77,6 +77,8 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
         suited = (up.dtype, x.dtype, card(x).capability) == (torch.int16, torch.bfloat16, 90)
         if not (suited and whole):
             return False
+    elif up.dtype != x.dtype and tile.tokens * tile.rows > 128 * 128:
+        return False  # a second accumulator would not fit the registers
     load = power_of_two(len(x)) * ids.shape[1] / len(up)  # an expert's tokens, on average
     if tile.tokens == 1:
         return load <= 1
@@ -84,9 +86,10 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
 
 
 TILES = [
+    *(Grouped(1, 64, *sizes, gluon=True, prefetch=True) for sizes in ((64, 6), (192, 3))),
     *(Grouped(*sizes, gluon=True) for sizes in (
-        (1, 64, 64, 8), (1, 64, 64, 6), (1, 64, 192, 4), (1, 64, 192, 3), (1, 64, 320, 3),
-        (16, 64, 64, 8), (16, 64, 192, 4), (16, 64, 192, 3), (16, 128, 192, 3),
+        (1, 64, 64, 8), (1, 64, 64, 6), (1, 64, 192, 3), (1, 64, 320, 3),
+        (16, 64, 64, 8), (16, 64, 192, 4), (16, 64, 192, 3),
         (32, 128, 64, 6, 4, 2), (64, 128, 64, 5, 4, 3), (64, 128, 64, 4, 4, 3),
         (128, 128, 64, 5, 4, 3), (128, 128, 64, 5, 8, 3),
     )),
@@ -102,8 +105,9 @@ TACTICS = [
 
 
 def _default(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> str:
-    fitting = (tile for tile in TILES if _takes(tile, x, ids, weights, up))
-    return str(next(fitting, "any"))
+    """The lowest tile that holds an expert's average load, or else the highest."""
+    fitting = [tile for tile in TILES if _takes(tile, x, ids, weights, up) and not tile.prefetch]
+    return str(min(fitting, key=lambda tile: (not tile.gluon, tile.tokens), default="any"))
 
 
 def _describe(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> str:

@@ -75,6 +75,7 @@ def _multiply(
         word, byte = tl.arange(0, BK * 4)[None, :], tl.arange(0, BK // 2)[None, :]
         w += expert * (N * CHUNKS * 16) + (tile * (CHUNKS * 256) + word)
         scales += expert * (N * CHUNKS * 2) + (tile * (CHUNKS * 32) + byte)
+        gain = tl.load(gains + expert)
     else:
         w += (expert * N + n)[:, None] * K + k
         if scales is not None:
@@ -93,14 +94,18 @@ def _multiply(
                 left = CHUNKS * 64 - start
                 words = tl.load(w + start * 4, word < left * 4, 0)
                 ws = unpack_tile(words, tl.load(scales + start // 2, byte < left // 2, 0))
+            factor = gain
         else:
             ws = tl.load(w + start, k < K - start, 0.0)
             if scales is not None:
-                ws = ws.to(tl.float32) * tl.load(scales + start // SPAN)
-        acc = tl.dot(ws.to(xs.dtype), xs.T, acc, input_precision="ieee")
+                factor = tl.load(scales + start // SPAN)
+        if scales is None:
+            acc = tl.dot(ws, xs.T, acc, input_precision="ieee")
+        else:
+            # Scaling each product also makes it end before the next starts. On Hopper, Triton 3.6
+            # gives results that vary when it overlaps products whose weights are in registers.
+            acc += tl.dot(ws.to(xs.dtype), xs.T, input_precision="ieee") * factor
 
-    if gains is not None:
-        acc *= tl.load(gains + expert)
     if bias is not None:
         acc += tl.load(bias + expert * N + n).to(tl.float32)[:, None]
     first, second = tl.split(tl.permute(tl.reshape(acc, (BN // 16, 2, 8, BM)), (0, 2, 3, 1)))

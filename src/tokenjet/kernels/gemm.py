@@ -119,28 +119,27 @@ def _tile_takes(
         if (strict or is_blocked(x_scale, w, w_scale)) and tile.tokens * tile.rows > 128 * 128:
             return False  # a second accumulator would not fit the registers
     most = {16: 16, 32: 32, 64: 512}.get(tile.tokens, rows)
-    return tile.rows >= 16 * (1 + gated) and tile.tokens <= rows <= most
+    return tile.tokens <= rows <= most
 
 
 ANY_SHAPE = Tiled(32, 128, 128, 3)
 ROWS = [OneRow(*sizes) for sizes in (
     (4, 4096, 8), (8, 4096, 8), (2, 4096, 4), (4, 2048, 4), (8, 2048, 4), (2, 8192, 8),
-    (16, 2048, 8),
 )]
 TILES = [
     *(Tiled(tokens, *sizes) for tokens in (16, 32) for sizes in (
-        (64, 512, 4), (64, 256, 5), (64, 256, 4), (64, 256, 3), (128, 256, 4), (128, 128, 5),
-        (128, 128, 3), (128, 256, 3), (32, 512, 4), (16, 512, 5),
-        (64, 256, 4, 2), (64, 256, 5, 2), (64, 512, 4, 2), (64, 128, 4, 4), (64, 256, 4, 4),
-        (64, 128, 8, 2), (64, 256, 3, 8),
+        (64, 512, 4), (64, 256, 5), (64, 256, 4), (128, 256, 4), (64, 256, 4, 2), (64, 256, 5, 2),
+        (64, 512, 4, 2), (64, 128, 4, 4), (64, 256, 4, 4), (64, 256, 3, 8),
+    )),
+    *(Tiled(tokens, *sizes, tma=True) for tokens in (16, 32) for sizes in (
+        (64, 256, 8), (64, 512, 4), (64, 256, 4), (128, 256, 5), (128, 256, 5, 1, 8),
+        (256, 256, 3, 1, 8), (64, 256, 8, 2),
     )),
     *(Tiled(64, *sizes, tma=True) for sizes in (
-        (64, 256, 6), (64, 128, 6), (128, 256, 4), (128, 128, 4), (64, 256, 5, 2), (64, 128, 6, 2),
-        (128, 128, 4, 4),
+        (64, 256, 6), (64, 128, 6), (128, 256, 4), (128, 128, 4), (64, 256, 5, 2),
     )),
     *(Tiled(128, *sizes, tma=True) for sizes in (
-        (64, 256, 4), (64, 128, 4), (128, 128, 3), (128, 128, 6, 1, 8), (256, 128, 4, 1, 8),
-        (64, 256, 4, 2), (128, 128, 6, 2, 8), (128, 128, 6, 4, 8),
+        (64, 256, 4), (128, 128, 3), (128, 128, 6, 1, 8), (256, 128, 4, 1, 8), (64, 256, 4, 2),
     )),
     Tiled(256, 128, 128, 4, warps=8, tma=True),
 ]
@@ -163,9 +162,9 @@ def _default(*args: Any) -> str:
         tokens = 16 if rows <= 16 else 32
         if gated or len(w) > 128 * card(x).multiprocessors:
             wanted.append(Tiled(tokens, 128, 256, 4))
-        elif len(w) <= 32 * card(x).multiprocessors:
-            wanted.append(Tiled(tokens, 64, 256, 4, 2))
-        wanted += [Tiled(tokens, 64, 256, 4), Tiled(tokens, 64, 256, 3)]
+        elif len(w) <= 16 * card(x).multiprocessors:
+            wanted.append(Tiled(tokens, 64, 256, 4, 4))
+        wanted += [Tiled(tokens, 64, 512, 4), Tiled(tokens, 64, 256, 4)]
     elif gated and rows <= 128:
         wanted += [Tiled(128, 128, 128, 3, tma=True), Tiled(64, 128, 256, 4, tma=True)]
     elif gated and rows > 1024:

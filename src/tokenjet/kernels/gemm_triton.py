@@ -17,26 +17,15 @@ from tokenjet.kernels.launch import (
     jit,
     launch,
     let_next_start,
+    prefetch,
     tl,
     wait_for_inputs,
 )
 from tokenjet.kernels.quantize import FP8, GROUP, quantize_triton, scale_kind, to_fp8
 from tokenjet.kernels.swiglu import sigmoid
 
-# What a GEMM pulls into L2 while the kernels ahead of it finish.
-PREFETCH_BYTES = 12 << 20
-LEAD = 0
-LINE = 128
-
-
-@jit()
-def prefetch(rows: tl.tensor, size: tl.tensor, line: tl.tensor) -> None:
-    """Start to pull `size` bytes at each of the pointers `rows` into L2."""
-    for start in range(0, size, 4 * line):
-        lines = rows.to(tl.int64)[:, None] + tl.minimum(start + tl.arange(0, 4) * line, size - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1
-        )
+# What a GEMM pulls into L2 while the kernels ahead of it finish. More measured slower.
+PREFETCH_BYTES = 4 << 20
 
 
 @jit()
@@ -112,12 +101,12 @@ def _accumulate(
     return acc
 
 
-@jit("M", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "prefetch_bytes", "lead", "line")
+@jit("M", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "prefetch_bytes", "lead")
 def _tiled(
     out: tl.tensor, x: tl.tensor, w: tl.tensor, x_tiles: tl.tensor, w_tiles: tl.tensor,
     x_scale: tl.tensor, w_scale: tl.tensor, bias: tl.tensor, out_scale: tl.tensor,
     M: int, N: int, K: int, span: int, xs_m: int, xs_k: int, ws_n: int, ws_k: int, ws_span: int,
-    prefetch_bytes: int, lead: int, line: int, GATED: tl.constexpr, BLOCKED: tl.constexpr, STRICT: tl.constexpr,
+    prefetch_bytes: int, lead: int, GATED: tl.constexpr, BLOCKED: tl.constexpr, STRICT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # The weight is the left operand: Hopper's wgmma needs 64 rows there, but only 8 on the right.
@@ -133,9 +122,10 @@ def _tiled(
     gate_rows, up_rows = w + n.to(tl.int64) * K, w + (n + N).to(tl.int64) * K
     if PDL:
         if m0 == 0:
-            prefetch(gate_rows + first, prefetch_bytes, line)
+            lines = tl.arange(0, 4)[None, :]
+            prefetch((gate_rows + first)[:, None], lines, prefetch_bytes)
             if GATED:
-                prefetch(up_rows + first, prefetch_bytes, line)
+                prefetch((up_rows + first)[:, None], lines, prefetch_bytes)
     wait_for_inputs(PDL)
     end = tl.minimum(first + span, K)
 
@@ -296,7 +286,7 @@ class Tiled:
         launch(
             _tiled, (cdiv(M, self.tokens) * cdiv(N, bn), self.splits), parts, x, w, *tiles,
             x_scale, w_scale, None if split else bias, static, M, N, K, span,
-            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, (self.stages + LEAD) * bk, LINE, GATED=gated, BLOCKED=blocked,
+            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, self.stages * bk, GATED=gated, BLOCKED=blocked,
             STRICT=strict, BM=self.tokens, BN=bn, BK=bk, num_warps=self.warps,
             num_stages=self.stages,
         )

@@ -115,6 +115,14 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
         gdc_wait()
 
 
+@jit()
+def prefetch(rows: tl.tensor, lines: tl.tensor, size: tl.tensor) -> None:
+    """Start to pull `size` bytes at each of `rows [n, 1]` into L2. `lines [1, m]` counts from 0."""
+    for start in range(0, size, lines.shape[1] * 64):
+        at = rows.to(tl.int64) + tl.minimum(start + lines * 64, size - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; //$0", "=r,l", [at], tl.int32, False, 1)
+
+
 @contextmanager
 def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
     """Compile, on all cores, the kernels launched inside. None runs, so results are garbage."""
