@@ -39,7 +39,7 @@ def _runs(counts: list[int], token_elements: int) -> Iterator[slice]:
 
 class _Batch(NamedTuple):
     sequences: slice
-    index: Tensor  # of head-sized rows of the cache, in the order of `shape`
+    cells: Tensor  # the head-sized rows of the cache to read, in the order of `shape`
     shape: tuple[int, ...]  # [2, sequences, kv_heads, keys, size]
     mask: Tensor | None  # to add to the logits, if some keys are padding
 
@@ -82,8 +82,8 @@ def decode_attention_cpu(
         k_scale = v_scale = 1.0
     scale, blocks = k_scale / math.sqrt(size), tables.numpy()[:, : cdiv(max(ends), block_size)]
     blocks = blocks[rows.numpy()].astype(np.int32, copy=False)
-    for run, index, kv_shape, mask in _plan(ends, blocks.tobytes(), window, shape):
-        k, v = widen(cache.view(-1, size).index_select(0, index)).view(kv_shape).unbind()
+    for run, cells, kv_shape, mask in _plan(ends, blocks.tobytes(), window, shape):
+        k, v = widen(cache.view(-1, size).index_select(0, cells)).view(kv_shape).unbind()
         # A KV head's query heads stand in for positions, so its keys are read once.
         q = widen(qkv[run, :width]).view(kv_shape[1], kv_heads, -1, size)
         if sinks is None:
