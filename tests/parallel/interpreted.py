@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from tests.parallel.sums import SCALES, Sum
 from tokenjet import ops
+from tokenjet.kernels.prepare import prepare_inputs_triton
 from tokenjet.parallel.all_reduce import AllReduce
 from tokenjet.parallel.group import Group
 from tokenjet.parallel.nccl import CollectiveError
@@ -48,11 +49,23 @@ def _run_rank(rank, boxes, folder):
     assert group.gather(reduce.chosen[1]) == [result.winner] * RANKS
 
 
+def lookup_args():
+    """A rank passes the input kernel one column of integers in place of embeddings."""
+    ids, rows, lengths, offsets, last = (
+        torch.tensor(values, dtype=torch.int32) for values in ([5, 2, -1, 0], [0], [3], [0, 3], [7])
+    )
+    table = torch.arange(2**24 + 1, 2**24 + 9, dtype=torch.int32)[:, None]
+    return ids, rows, lengths, offsets, last, torch.zeros((1, 1, 4), dtype=torch.int32), table, 16
+
+
 def sums(folder):
     """Each rank is a process, and the interpreter's atomics act on their shared memory."""
     from tests.kernels import interpreter
 
     interpreter.install(pytest.MonkeyPatch())
+    found = prepare_inputs_triton(*lookup_args())[0]
+    assert found.view(-1).tolist() == [2**24 + 6, 2**24 + 3, 2**24 + 8, 0]
+
     alone, case = end_of(0, mailboxes(torch.float32)), Sum(0, RANKS, 2, WIDTH, torch.float32)
     alone.patience = 3
     assert alone(*case.args[0]).isnan().all()
@@ -75,6 +88,7 @@ def sums(folder):
 def compiles():
     from tests.kernels.compile_for import compiled
 
+    assert compiled(90, prepare_inputs_triton, *lookup_args())
     for capability, ranks, kind in (
         (90, 8, "none"),
         (90, 1, "group"),

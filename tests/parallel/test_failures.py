@@ -50,13 +50,14 @@ def test_a_killed_worker_is_named_by_all_the_others(models):
 
 
 @pytest.mark.parametrize(("number", "said"), [("SIGKILL", "died"), ("SIGSTOP", "hung")])
-def test_workers_do_not_outlive_rank_0(models, number, said):
-    with forever(models("dense")[0], 2, TOKENJET_RANK_TIMEOUT_S="5") as job:
+def test_workers_do_not_outlive_rank_0(models, tmp_path, number, said):
+    with forever(models("dense")[0], 2, TOKENJET_RANK_TIMEOUT_S="5", TMPDIR=str(tmp_path)) as job:
         job.wait_for("logprobs")
         worker = workers_of(job.process.pid)[1]
         job.process.send_signal(getattr(signal, number))
         wait_until(lambda: worker not in running())
         assert f"rank 1 ends: Rank 0 {said}" in job.output
+        assert said == "hung" or not list(tmp_path.glob("tokenjet-*"))
 
 
 def test_a_stopped_worker_is_named_and_killed(models, monkeypatch):

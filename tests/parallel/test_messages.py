@@ -1,4 +1,6 @@
+import socket
 from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -6,7 +8,9 @@ import pytest
 
 from tokenjet import SamplingParams, StructuredOutputsParams
 from tokenjet.core.step import Admission, StepPlan, TokenMasks
-from tokenjet.engine.ranks.messages import Forward, Order, Sample
+from tokenjet.engine.ranks.links import Link
+from tokenjet.engine.ranks.messages import Close, Forward, Order, Sample
+from tokenjet.engine.ranks.worker import Worker
 from tokenjet.engine.wire import FrameReader, frame
 
 
@@ -41,3 +45,20 @@ def test_a_worker_gets_the_plan_and_the_masks_as_they_were():
 def test_anything_but_an_order_is_refused():
     with pytest.raises(msgspec.ValidationError):
         through_the_wire({"type": "Exec"})
+
+
+def test_a_worker_enqueues_a_step_before_it_waits_for_the_one_before():
+    calls, row = [], np.int32([0])
+
+    def sample(masks):
+        step = calls[-1][-1]
+        return SimpleNamespace(wait=lambda: calls.append(f"wait {step}"))
+
+    runner = SimpleNamespace(
+        forward=lambda plan: calls.append(f"run {plan.starts[0]}"), sample=sample, check=list
+    )
+    plans = [StepPlan(row, row + i, row + 1, row == 0, (), row[:0]) for i in range(3)]
+    orders = [order for plan in plans for order in (Forward.of(plan), Sample.of(None))]
+    with socket.socket(socket.AF_UNIX) as unused:
+        Worker(1, 2, Link(0, unused, unused), None)._step(runner, iter([*orders, Close()]))
+    assert calls == ["run 0", "run 1", "wait 0", "run 2", "wait 1"]

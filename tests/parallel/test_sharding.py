@@ -1,6 +1,7 @@
 """Every family and weight format, split over ranks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tokenjet.checkpoint.files import TensorFiles
 from tokenjet.checkpoint.shares import Shard, Share, cut
 from tokenjet.core.errors import SettingError
 from tokenjet.parallel import collect_tensors
+from tokenjet.runner import passes, rehearsal
 from tokenjet.source import open_model
 
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -150,3 +152,40 @@ def test_a_forward_pass_needs_two_windows_at_any_depth_and_gemms_write_into_them
         tiny.generate(llm, tiny.prompts(9), 1)
         assert leased == [False] + [True] * 16  # the embeddings, then two for each layer
         assert reduce.pool.counts() == {"free": 2, "leased": 0, "quarantined": 0}
+
+
+def test_ranks_rehearse_in_lockstep_and_graphs_lease_only_their_own_windows(tmp_path, monkeypatch):
+    class Rerun:
+        """Runs its callable when it is captured, and again in place of each replay."""
+
+        def __init__(self, function, full):
+            assert not full, "gloo cannot be captured"
+            self._function = function
+            function()
+
+        def replay(self):
+            self.output = self._function()
+
+    @torch.inference_mode()
+    def start_as_on_a_gpu(group):
+        stepper = llm.runners[group.rank].stepper
+        reduce, leased = stepper.passes.model.reduce, []
+        rehearsal.run_every_size(stepper)
+        rehearsal.run_step(stepper, 2, 20, costliest=True)
+        rehearsal.run_step(stepper, 1, 1, costliest=False)  # its upload suits every graph's size
+        with reduce.pool.scope():
+            eager = {reduce.new_part(1).data_ptr() for _ in range(2)}
+        stepper.passes.reserve_windows(reduce)
+        lease = reduce.pool.lease
+        reduce.pool.lease = lambda *args: (leased.append(lease(*args)), leased[-1])[1]
+        stepper.passes.capture()
+        assert leased and not eager & {tensor.data_ptr() for tensor in leased}
+        assert reduce.pool.counts() == {"free": 4, "leased": 0, "quarantined": 0}
+
+    graphs = SimpleNamespace(capture=Rerun, close=lambda: None)
+    monkeypatch.setattr(passes, "GraphPool", lambda device: graphs)
+    model = tiny.plain(tmp_path, "qwen3_moe", mlp_only_layers=[0], num_hidden_layers=3)
+    with llm_on_threads(model, 2, max_num_seqs=2, max_num_batched_tokens=20) as llm:
+        llm.ranks.each(start_as_on_a_gpu)
+        outputs = [tiny.generate(llm, tiny.prompts(*n), 3) for n in ([5], [3, 30])]
+    assert model.errors(outputs[0] + outputs[1]).max() < 1e-3

@@ -63,7 +63,7 @@ class Runners:
 
 
 def llm_on_threads(model, size, vary=lambda settings, rank: settings, **settings):
-    """An `LLM` whose `runners` attribute has each rank's."""
+    """An `LLM` that also has each rank's `runners`, and their `ranks`."""
     made = []
 
     def make_runner(source, given):
@@ -72,5 +72,5 @@ def llm_on_threads(model, size, vary=lambda settings, rank: settings, **settings
 
     with mock.patch("tokenjet.engine.start.make_runner", make_runner):
         llm = model.llm(**dict(dtype="float32", device="cpu", max_num_seqs=4) | settings)
-    llm.runners = made[0].all
+    llm.runners, llm.ranks = made[0].all, made[0].ranks
     return llm

@@ -39,7 +39,7 @@ class Group:
         self.failure: str | None = None
         self.device = torch.device("cpu")
         self.one_host, self.sharers = True, 1  # the ranks on this one's GPU
-        self.fingerprint = ""  # the same for the same hosts and cards
+        self.fingerprint = ""  # the same for the same hosts, cards and PyTorch
         self._gloo: Any = None
         self._nccl: Any = None
         self._direct: Communicator | None = None
@@ -61,7 +61,7 @@ class Group:
         on_gpu = device.type == "cuda"
         card = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else "cpu"
         places = self.gather(place := f"{socket.gethostname()} {card}")
-        self.fingerprint = uuid.uuid5(uuid.NAMESPACE_OID, "\n".join(places)).hex[:12]
+        self.fingerprint = uuid.uuid5(uuid.NAMESPACE_OID, str([torch.__version__, places])).hex[:12]
         self.sharers = places.count(place) if on_gpu else 1
         if on_gpu and len(set(places)) == self.size:  # NCCL refuses two ranks on one GPU
             with _nccl_on_loopback(self.one_host):

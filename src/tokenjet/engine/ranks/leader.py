@@ -19,7 +19,7 @@ from tokenjet.engine.ranks.team import Team
 from tokenjet.source import ModelSource
 
 if TYPE_CHECKING:
-    from tokenjet.ops import TuningResult
+    from tokenjet.runner.tuning import TuningResult
 
 
 class Leader:

@@ -22,6 +22,7 @@ from tokenjet.engine.ranks.layout import Torchrun
 WORKER_MODULE = "tokenjet.engine.ranks.worker"
 
 _LOOPBACK = "127.0.0.1"
+_STORE_FILE = "store"
 _HELLO = struct.Struct("!16sIB")  # a token from the store, the rank, and which of its two sockets
 _MEETING_S = 600
 _SYMMETRIC_MEMORY_S = 120  # a rank that could not set it up leaves the others waiting this long
@@ -37,12 +38,12 @@ class Link:
     process: subprocess.Popen[bytes] | None = None  # if this process started it
 
 
-def spawn(rank: int, size: int, store_path: str) -> Link:
+def spawn(rank: int, size: int, folder: str) -> Link:
     """A fresh interpreter that imports from where this one does. Nothing listens for it."""
     (orders, their_orders), (health, their_health) = socket.socketpair(), socket.socketpair()
     with their_orders, their_health:
         descriptors = their_orders.fileno(), their_health.fileno()
-        arguments = map(str, (rank, size, *descriptors, store_path))
+        arguments = map(str, (rank, size, *descriptors, folder))
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", WORKER_MODULE, *arguments],
             stdin=subprocess.DEVNULL,
@@ -52,13 +53,20 @@ def spawn(rank: int, size: int, store_path: str) -> Link:
     return Link(rank, orders, health, process)
 
 
-def file_store(path: str) -> Any:
+def file_store(folder: str) -> Any:
     """Where the ranks of one host meet. Unlike a TCP store, it needs no port."""
     import torch.distributed as dist
 
-    store = dist.FileStore(path, -1)
+    store = dist.FileStore(os.path.join(folder, _STORE_FILE), -1)
     store.set_timeout(timedelta(seconds=_SYMMETRIC_MEMORY_S))
     return store
+
+
+def remove_file_store(folder: str) -> None:
+    with suppress(OSError):
+        os.remove(os.path.join(folder, _STORE_FILE))
+    with suppress(OSError):
+        os.rmdir(folder)
 
 
 def torchrun_store(place: Torchrun) -> Any:

@@ -17,6 +17,8 @@ _SENT_PARAMS = [
     if field.name not in ("stop", "structured_outputs")
 ]
 
+GONE = "gone"  # the kind of a failure in which a process has ended
+
 Array = tuple[str, tuple[int, ...], bytes]
 
 
@@ -71,7 +73,7 @@ class Beat(msgspec.Struct, tag=True):
 
 class Failure(msgspec.Struct, tag=True):
     message: str  # empty: the start failed, and rank 0 says why on the stderr that all share
-    kind: str = "EngineError"
+    kind: str = "EngineError"  # the name of the exception, if there was one
 
     def __post_init__(self) -> None:
         self.message = self.message.encode(errors="replace").decode()[:4000]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -55,10 +54,9 @@ class Team:
         check_size(source.name, source.shape, size)
         rank_timeout_s()
         if (place := Torchrun.find(size)) is None:
-            self._folder = tempfile.mkdtemp(prefix="tokenjet-")
-            path = os.path.join(self._folder, "store")
+            self._folder = folder = tempfile.mkdtemp(prefix="tokenjet-")
             for rank in range(1, size):  # first, so that all import torch at the same time
-                self._links.append(links.spawn(rank, size, path))
+                self._links.append(links.spawn(rank, size, folder))
         else:
             self._links = links.accept(place, store := links.torchrun_store(place))
         self._watch = watch = Watch(self._links, self._progress, self._fail)
@@ -74,7 +72,7 @@ class Team:
         require_gpus(device, place.local_size if place else size, torch.cuda.device_count())
         source.weight_files()  # downloaded once, and not by every rank
         if place is None:
-            store = links.file_store(path)
+            store = links.file_store(folder)
             if device == "cpu":
                 self._threads_before = torch.get_num_threads()
                 torch.set_num_threads(threads := max(self._threads_before // size, 1))
@@ -141,7 +139,7 @@ class Team:
                 link.orders.close()
                 link.health.close()
             if self._folder is not None:
-                shutil.rmtree(self._folder, ignore_errors=True)
+                links.remove_file_store(self._folder)
             if self._threads_before is not None:
                 import torch
 
