@@ -253,7 +253,7 @@ def op_calls():
 
 _ROW, _TILE, _SPLIT = OneRow(4, 256, 4), Tiled(16, 128, 128, 3), Tiled(32, 64, 128, 3, splits=2)
 _TMA = Tiled(64, 128, 128, 3, tma=True)
-_FEW = Grouped(1, 64, 192, 3, gluon=True, prefetch=True)
+_FEW = Grouped(1, 64, 192, 3, gluon=True)
 _DECODES = [1] * 5, [333, 130, 17, 1, 0]
 _MIXED = [1, 1, 70, 2, 150], [90, 1, 70, 41, 283]
 _p = partial

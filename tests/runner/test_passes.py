@@ -73,7 +73,9 @@ def test_the_triton_kernels_run_a_whole_model(tmp_path, monkeypatch, interpreted
 
 def test_rehearsal_reaches_the_largest_step_and_leaves_the_engine_right(tmp_path):
     model = tiny.plain(tmp_path, "gpt_oss", num_hidden_layers=6)
-    settings = dict(dtype="float32", device="cpu", max_num_seqs=5, max_num_batched_tokens=70, max_model_len=40)
+    settings = dict(
+        dtype="float32", device="cpu", max_num_seqs=5, max_num_batched_tokens=70, max_model_len=40
+    )
     with model.llm(**settings) as llm, torch.inference_mode():
         stepper = llm._session._loop._runner.stepper
         assert len(rehearsal.abridge(stepper.passes.model).layers) == 3

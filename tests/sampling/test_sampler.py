@@ -42,7 +42,12 @@ def assert_drawn_from(tokens, odds):
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 0.6, "top_k": 5}, {"top_p": 0.7}, {"min_p": 0.1, "top_k": 7, "top_p": 0.9}],
+    [
+        {},
+        {"temperature": 0.6, "top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.1, "top_k": 7, "top_p": 0.9},
+    ],
 )
 def test_draws_follow_the_distribution(place, varied, settings):
     params, count = SamplingParams(**settings), 3000
@@ -80,7 +85,9 @@ def test_penalties_and_biases_follow_their_definitions():
     sampler = admitted(params, 1, tokens=prompt + output, prompt=len(prompt))
     for token in greedy_run(sampler, 4, 25):
         scores = LOGITS[None] + 5.25 * (torch.arange(12) == 5)
-        scores = oracle.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([prompt + output]), scores)
+        scores = oracle.RepetitionPenaltyLogitsProcessor(1.3)(
+            torch.tensor([prompt + output]), scores
+        )
         counts = torch.tensor(output).bincount(minlength=12)
         assert token == (scores - 0.2 * counts - 0.35 * (counts > 0)).argmax()
         output.append(token)

@@ -101,10 +101,12 @@ def tile_for(cache: Tensor, programs: int) -> tuple[int, int, int]:
     """Keys a tile, warps and pipeline stages, as measured on an H100."""
     if power_of_two(cache.shape[4]) * cache.element_size() > 256:
         return 32, 4, 2
-    # A lone warp needs no barriers, which is what FP8's conversions and short contexts wait on.
-    # Five stages hold two tiles, since the block ids run ahead of them.
-    lone = programs >= 128 and (programs <= 512 or cache.element_size() == 1)
-    return (32, 1, 5) if lone else (64, 2, 3)
+    # Five stages hold two tiles and three hold one, since the block ids run ahead of them.
+    if 128 <= programs <= 256:  # one or two an SM, where a lone warp saves the barriers' latency
+        return 32, 1, 5
+    if cache.element_size() == 1:
+        return (64, 4, 5) if programs < 128 else (64, 2, 5)
+    return (64, 2, 3) if programs < 128 else (64, 4, 3)
 
 
 @decode_attention.register_kernel("cuda")

@@ -26,9 +26,9 @@ from tokenjet.ops import custom_op
 
 def _scramble(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's 32-bit finalizer."""
-    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
-    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
-    return h ^ (h >> 16)
+    mixed = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)
+    return (mixed ^ (mixed >> 16)).astype(np.uint32, copy=False)
 
 
 def _noise(seed: Tensor, position: int, vocab: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -85,19 +86,16 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
     return tile.tokens <= max(4 * load, 16) and tile.tokens >= min(load, 128)
 
 
-TILES = [
-    *(Grouped(1, 64, *sizes, gluon=True, prefetch=True) for sizes in ((64, 6), (192, 3))),
-    *(Grouped(*sizes, gluon=True) for sizes in (
-        (1, 64, 64, 8), (1, 64, 64, 6), (1, 64, 192, 3), (1, 64, 320, 3),
-        (16, 64, 64, 8), (16, 64, 192, 4), (16, 64, 192, 3),
-        (32, 128, 64, 6, 4, 2), (64, 128, 64, 5, 4, 3), (64, 128, 64, 4, 4, 3),
-        (128, 128, 64, 5, 4, 3), (128, 128, 64, 5, 8, 3),
-    )),
-    *(Grouped(*sizes) for sizes in (
-        (1, 64, 256, 4), (16, 128, 128, 4), (32, 128, 64, 4), (64, 128, 64, 4),
-        (128, 128, 64, 3, 8), (128, 256, 64, 3, 8),
-    )),
-]
+# Tokens, weight rows, depth, stages, warps and heights. The tiles for single pairs are deep on
+# purpose: small ones launched early crowd onto the first free SMs, which a timing in a loop hides.
+_GLUON = [Grouped(*sizes) for sizes in (
+    (1, 64, 320, 3), (16, 64, 64, 8), (16, 64, 192, 4), (16, 64, 192, 3), (32, 128, 64, 6, 4, 2),
+    (64, 128, 64, 5, 4, 3), (128, 128, 64, 5, 4, 3), (128, 128, 64, 5, 8, 3),
+)]
+TILES = [replace(tile, gluon=True) for tile in _GLUON] + [Grouped(*sizes) for sizes in (
+    (1, 64, 256, 4), (1, 64, 128, 4), (16, 128, 128, 4), (16, 64, 128, 4), (32, 128, 64, 4),
+    (64, 128, 64, 4), (128, 128, 64, 3, 8), (128, 256, 64, 3, 8),
+)]
 TACTICS = [
     Tactic("any", Grouped(32, 64, 64, 2)),
     *(Tactic(str(tile), tile, partial(_takes, tile)) for tile in TILES),
@@ -106,7 +104,7 @@ TACTICS = [
 
 def _default(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> str:
     """The lowest tile that holds an expert's average load, or else the highest."""
-    fitting = [tile for tile in TILES if _takes(tile, x, ids, weights, up) and not tile.prefetch]
+    fitting = [tile for tile in TILES if _takes(tile, x, ids, weights, up)]
     return str(min(fitting, key=lambda tile: (not tile.gluon, tile.tokens), default="any"))
 
 

@@ -7,7 +7,7 @@ the compiler, which sends the unpacked weights on a round trip through shared me
 from __future__ import annotations
 
 from tokenjet.kernels.experts_triton import activate, find_tile
-from tokenjet.kernels.launch import gl, gluon_jit, hopper, let_next_start, prefetch, tl, wait_for_inputs
+from tokenjet.kernels.launch import gl, gluon_jit, hopper, let_next_start, tl, wait_for_inputs
 from tokenjet.kernels.mxfp4 import expand
 
 
@@ -149,15 +149,9 @@ def grouped_mxfp4(
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, COUNT: tl.constexpr,
     GATED: tl.constexpr, CLAMPED: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr,
     BN: tl.constexpr, STAGES: tl.constexpr, DEPTH: tl.constexpr, SIZES: tl.constexpr,
-    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     tile, n0 = gl.program_id(1), gl.program_id(0) * (BN // 2)
-    if PREFETCH:
-        # The first GEMM has started, so `ids` is final. With few tokens it leaves memory half idle.
-        LINES: tl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
-        rows = gl.minimum(n0 // 8 + gl.arange(0, BN // 16, gl.SliceLayout(1, LINES)), N // 16 - 1)
-        rows = gl.maximum(gl.load(ids + tile), 0).to(gl.int64) * (N // 16) + rows[:, None]
-        prefetch(w + rows * (K * 4), gl.arange(0, 32, gl.SliceLayout(0, LINES))[None, :], K * 8)
     wait_for_inputs(PDL)
     let_next_start(PDL)
     if members is None:

@@ -23,11 +23,9 @@ class Grouped:
     warps: int = 4
     sizes: int = 1  # tile heights to choose from, each half of the one before
     gluon: bool = False
-    prefetch: bool = False  # the second GEMM's weights, during the first; Gluon and few only
 
     def __str__(self) -> str:
-        tile = f"n{self.rows}-k{self.depth}-s{self.stages}-w{self.warps}"
-        tile += "-gluon" * self.gluon + "-prefetch" * self.prefetch
+        tile = f"n{self.rows}-k{self.depth}-s{self.stages}-w{self.warps}" + "-gluon" * self.gluon
         return f"few-{tile}" if self.tokens == 1 else f"grouped-m{self.tokens}x{self.sizes}-{tile}"
 
     def __call__(
@@ -59,8 +57,7 @@ class Grouped:
                 "num_stages": self.stages,
             }
             if self.gluon:
-                early = self.prefetch and not gated
-                own = {"STAGES": self.stages, "DEPTH": self.depth // 64, "PREFETCH": early}
+                own = {"STAGES": self.stages, "DEPTH": self.depth // 64}
             launch(
                 grouped_mxfp4 if self.gluon else grouped_gemm, (cdiv(rows, self.rows), tiles), x,
                 w, scales, gains, bias, out, ids, members, counts, tokens, limit, EXPERTS=experts,

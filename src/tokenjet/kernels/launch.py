@@ -52,7 +52,8 @@ class Card:
 def _describe(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
-    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(capability, found.multi_processor_count, shared_bytes)
 
 
 def card(tensor: torch.Tensor) -> Card:

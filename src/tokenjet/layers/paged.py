@@ -36,14 +36,16 @@ class Sequences:
         self, layer: Attention, cache: LayerCache, qkv: Tensor, out: Tensor, scale: Tensor | None
     ) -> None:
         """Piecewise graphs step around this: its kernels and grids depend on the batch."""
+        args: tuple[Any, ...]
         shared = qkv, cache.pages, cache.tables
-        rest: tuple[Any, ...] = out, layer.sinks, scale, layer.window, layer.k_scale, layer.v_scale
+        rest = out, layer.sinks, scale, layer.window, layer.k_scale, layer.v_scale
         if count := self.num_decodes:
             splits = 1 if 0 < layer.window <= 256 else self.splits
-            rows, lengths = self.rows[:count], self.lengths[:count]
-            decode_attention(*shared, rows, lengths, *rest, self.span, splits)
+            args = *shared, self.rows[:count], self.lengths[:count], *rest, self.span, splits
+            decode_attention(*args)
         if count < len(self.rows):
-            prefill_attention(*shared, self.rows, self.lengths, *rest, self.offsets, count)
+            args = *shared, self.rows, self.lengths, *rest, self.offsets, count
+            prefill_attention(*args)
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ class Sampler:
         self._device, self._vocab_size = state.device, vocab_size
         # Twice the times that a token was generated, plus 1 if the prompt has it.
         self._seen = state.new_empty((rows, vocab_size), dtype=torch.int16)
-        self._penalties = np.tile(np.float32(_NO_PENALTIES), (rows, 1))
+        self._penalties = np.full((rows, 3), _NO_PENALTIES, np.float32)
         self._biases: list[Bias | None] = [None] * rows
         self._ends: list[tuple[int, ...]] = [()] * rows
         self._min_lengths = np.zeros(rows, np.int64)
