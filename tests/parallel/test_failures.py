@@ -2,7 +2,6 @@
 
 import json
 import os
-import queue
 import signal
 import socket
 import sys
@@ -16,9 +15,6 @@ from tests.parallel.script import assert_close, logprobs
 from tokenjet.core.errors import EngineError, SettingError
 from tokenjet.engine.ranks import links
 from tokenjet.engine.ranks.layout import Torchrun, device_of, rank_timeout_s, require_gpus
-from tokenjet.engine.ranks.messages import Beat
-from tokenjet.engine.ranks.watch import Watch
-from tokenjet.engine.wire import frame
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -98,22 +94,17 @@ def test_a_worker_that_dies_while_starting_is_named(models, monkeypatch):
         models("dense")[0].llm(**CPU, tensor_parallel_size=2)
 
 
-def test_a_rank_whose_heart_beats_but_which_falls_behind_is_named(monkeypatch):
-    monkeypatch.setenv("TOKENJET_RANK_TIMEOUT_S", "1")
-    pairs, failures = [socket.socketpair() for _ in range(2)], queue.SimpleQueue()
-
-    def beat_for_all():
-        for (_, theirs), progress in zip(pairs, (7, 6), strict=True):
-            theirs.send(frame(Beat(progress)))
-        return 7
-
-    ends = [links.Link(rank, ours, ours) for rank, (ours, _) in enumerate(pairs, 1)]
-    watch = Watch(ends, beat_for_all, failures.put)
-    watch.starting, watch.busy = False, True
-    watch.start()
-    assert failures.get(timeout=120).message.startswith("Rank 2 hung: it got no further")
-    for end in (end for pair in pairs for end in pair):
-        end.close()
+@pytest.mark.parametrize(
+    ("fault", "said"), [("raise", "failed: ZeroDivisionError"), ("hang", "hung: it got no further")]
+)
+def test_a_worker_whose_step_raises_or_never_ends_is_named(models, monkeypatch, fault, said):
+    monkeypatch.setattr(links, "WORKER_MODULE", "tests.parallel.faulty_worker")
+    monkeypatch.setenv("FAULT", fault)
+    monkeypatch.setenv("TOKENJET_RANK_TIMEOUT_S", "5")
+    with models("dense")[0].llm(**CPU, tensor_parallel_size=2) as llm:
+        with pytest.raises(EngineError, match=f"Rank 1 {said}"):
+            logprobs(llm)
+        assert not workers_of(os.getpid())
 
 
 def test_rank_0_admits_only_callers_with_the_token():

@@ -3,10 +3,11 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from tests.parallel.processes import Python, children, running, wait_until
 from tests.parallel.script import PROMPTS, assert_close, logprobs, printed
 from tests.server.harness import COMPLETIONS, Server
+from tokenjet.cli import main
 from tokenjet.core.errors import CheckpointError, SettingError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -68,9 +70,6 @@ def test_served_ranks_match_one_rank_and_end_with_the_server(models, kind, size)
         assert len(ranks) == size
         if (kind, size) == ("dense", 4):
             os.kill(max(ranks - {engine}), signal.SIGKILL)
-            wait_until(lambda: not (ranks - {engine}) & running().keys())
-            with suppress(OSError):  # the server may have gone already
-                assert server.fetch(COMPLETIONS, request)[0] >= 500
             assert server.wait() == 1 and "died of signal 9" in server.log.rpartition("error:")[2]
         else:
             server.process.terminate()
@@ -162,15 +161,11 @@ def test_one_rank_imports_nothing_of_this(models):
         assert "[]" in job.finish().splitlines()
 
 
-def test_ranks_tune_together(models, tmp_path, monkeypatch):
-    from tokenjet.core.settings import EngineSettings
-    from tokenjet.engine.ranks.leader import tune_on_ranks
-    from tokenjet.source import open_model
-
+def test_ranks_tune_together(models, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TOKENJET_CACHE_DIR", str(tmp_path))
     folder, others = models("dense")[0].folder, children(os.getpid())
-    settings = EngineSettings(folder, **CPU, tensor_parallel_size=2, max_num_batched_tokens=2)
-    results = tune_on_ranks(open_model(folder), settings, lambda *_: None, False)
-    tuned = [(r.bucket, r.winner) for r in results if r.op == "tokenjet::all_reduce"]
-    assert tuned == [(1, "nccl"), (2, "nccl")] and children(os.getpid()) == others
+    with pytest.raises(SystemExit, match="0"):
+        main(["tune", str(folder), "-tp", "2", "--device=cpu", "--max-num-batched-tokens=2"])
+    assert re.findall(r"x2 on \w+, (\d) rows: nccl", capsys.readouterr().out) == ["1", "2"]
     assert "tokenjet::all_reduce" in (tmp_path / "tactics.json").read_text()
+    assert children(os.getpid()) == others

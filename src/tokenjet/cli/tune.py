@@ -29,5 +29,10 @@ def tune(
 
     source = open_model(settings.model, settings.revision)
     note("Loading the model and compiling the candidates.")
-    results = tune_model(source, settings, report, retune)
+    if settings.tensor_parallel_size == 1:
+        results = tune_model(source, settings, report, retune)
+    else:
+        from tokenjet.engine.ranks.leader import tune_on_ranks
+
+        results = tune_on_ranks(source, settings, report, retune)
     note(f"Tuned {len(results)} calls." if results else "All is tuned. --retune times it again.")

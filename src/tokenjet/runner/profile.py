@@ -1,7 +1,7 @@
 """Time a step's kernels on the GPU, and set each stage beside its floor."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -123,7 +123,8 @@ def profile_step(
     kernels, idle_us = trace(lambda: run(again, steps), path)
 
     gemms = list(gemm_floors(passes.model, load, rates))
-    floors = Counter(other_floors(passes.model, load, rates, passes.caches[0].pages.element_size()))
+    cache_bytes = passes.caches[0].pages.element_size()
+    floors = defaultdict(float, other_floors(passes.model, load, rates, cache_bytes))
     for name, floor_us in gemms:
         floors[name] += floor_us
     order, gemm = cycle(name for name, _ in gemms), "inputs"
