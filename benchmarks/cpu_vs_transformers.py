@@ -69,9 +69,16 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--workload", choices=["single", "batch"], help="only this one")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="use one thread's CPU time, for a busy machine"
+    )
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, but is {args.rounds}")
+
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    if args.cpu_time:
+        torch.set_num_threads(1)
 
     # With the prefix cache on, later rounds would skip their prompts.
     llm = LLM(args.model, device="cpu", dtype=args.dtype, enable_prefix_caching=False)
@@ -97,9 +104,9 @@ def main() -> None:
         answers = {}
         for _ in range(args.rounds):
             for engine, run in engines.items():
-                started = time.perf_counter()
+                started = clock()
                 answers[engine] = run(requests)
-                rates[engine].append(tokens / (time.perf_counter() - started))
+                rates[engine].append(tokens / (clock() - started))
                 assert sum(map(len, answers[engine])) == tokens, f"{engine} stopped early"
         for engine, found in rates.items():
             each = ", ".join(f"{rate:.1f}" for rate in found)
