@@ -65,7 +65,7 @@ class TokenMasks:
     """The tokens that constrained entries may draw."""
 
     entries: Ints  # [n] indices into the plan
-    bits: Ints  # [n, ceil(vocab_size / 32)]; token t is allowed if bit t % 32 of word t // 32 is set
+    bits: Ints  # [n, ceil(vocab_size / 32)]; bit t % 32 of word t // 32 allows token t
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,8 +106,8 @@ def _tiled(
     out: tl.tensor, x: tl.tensor, w: tl.tensor, x_tiles: tl.tensor, w_tiles: tl.tensor,
     x_scale: tl.tensor, w_scale: tl.tensor, bias: tl.tensor, out_scale: tl.tensor,
     M: int, N: int, K: int, span: int, xs_m: int, xs_k: int, ws_n: int, ws_k: int, ws_span: int,
-    prefetch_bytes: int, lead: int, GATED: tl.constexpr, BLOCKED: tl.constexpr, STRICT: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+    prefetch_bytes: int, lead: int, GATED: tl.constexpr, BLOCKED: tl.constexpr,
+    STRICT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # The weight is the left operand: Hopper's wgmma needs 64 rows there, but only 8 on the right.
     # Programs sweep the weight for 2,048 tokens at a time, which stay in L2.
@@ -286,9 +286,9 @@ class Tiled:
         launch(
             _tiled, (cdiv(M, self.tokens) * cdiv(N, bn), self.splits), parts, x, w, *tiles,
             x_scale, w_scale, None if split else bias, static, M, N, K, span,
-            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, self.stages * bk, GATED=gated, BLOCKED=blocked,
-            STRICT=strict, BM=self.tokens, BN=bn, BK=bk, num_warps=self.warps,
-            num_stages=self.stages,
+            *_broadcast_strides(x_scale), ws_n, ws_k, ws_span, ahead, self.stages * bk,
+            GATED=gated, BLOCKED=blocked, STRICT=strict, BM=self.tokens, BN=bn, BK=bk,
+            num_warps=self.warps, num_stages=self.stages,
         )
         if split:
             launch(_add_splits, (M, cdiv(N, 1024)), parts, out, bias, N, self.splits, BLOCK=1024)

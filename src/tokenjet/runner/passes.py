@@ -175,6 +175,8 @@ class Passes:
         if not len(contexts):
             return _FEWEST_KEYS, 1
         span = max(int(contexts.sum()) // self._wave, _FEWEST_KEYS)
+        if self._setup.cache_dtype.itemsize == 1 and span > 256:
+            span = max(span // 2, 256)  # FP8 needs twice the programs to keep as many bytes moving
         return span, self.splits_at(size) if contexts[0] > 1.5 * span else 1
 
     def _describe(self, count: int, num_decodes: int, splits: int) -> None:
