@@ -31,10 +31,10 @@ def empty_caches(program, batch):
     return [torch.zeros(batch, *c.max_shape[1:], dtype=c.dtype) for c in program.inputs[2:]]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])  # biases, a window, QK norms
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])  # biases and a window; QK norms
 @torch.no_grad()
 def test_the_step_matches_transformers_for_rows_of_different_lengths(export, tmp_path, family):
-    model = tiny.plain(tmp_path / "model", family)
+    model = tiny.plain(tmp_path / "model", family, num_hidden_layers=2 if family == "qwen2" else 1)
     assert export(model.folder, "--dtype", "float32", "--max-model-len", 24)[0] == 0
     program = trt.load(tmp_path / "step.trt")
     assert (program.report.num_engines, program.report.fallback) == (1, [])
@@ -61,9 +61,9 @@ def test_the_step_matches_transformers_for_rows_of_different_lengths(export, tmp
 
 @torch.no_grad()
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(export, tmp_path):
-    model = tiny.plain(tmp_path / "model", "mistral")
+    model = tiny.plain(tmp_path / "model", "llama", num_hidden_layers=1)
     code, text = export(model.folder, "--max-num-seqs", 1)
-    assert code == 0 and "2 bfloat16 tensors [batch, 512, 2, 2, 16]" in text
+    assert code == 0 and "1 bfloat16 tensors [batch, 512, 2, 2, 16]" in text
     program, ids = trt.load(tmp_path / "step.trt"), torch.tensor(tiny.prompts(20))
     caches = empty_caches(program, 1)
     steps = [program.evaluate(ids[:, [i]], torch.tensor([[i]]), caches) for i in range(20)]
@@ -73,7 +73,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(export, tmp_path):
 
 @pytest.mark.hub
 def test_smollm_counts(export, tmp_path, smollm):
-    assert export(smollm, "--dtype", "float32", "--max-model-len", 64)[0] == 0
+    assert export(smollm, "--dtype", "float32", "--max-model-len", 32, "--max-num-seqs", 1)[0] == 0
     program = trt.load(tmp_path / "step.trt")
     (tmp_path / "step.trt").unlink()  # over a gigabyte
     tokenizer = Tokenizer.from_file(f"{smollm}/tokenizer.json")

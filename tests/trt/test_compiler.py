@@ -62,7 +62,14 @@ def test_branches_data_dependent_sizes_and_mutating_ops_run_in_pytorch(tmp_path)
     def function(x):
         y = torch.cond(x.sum() > 0, lambda x: x * x.shape[0], lambda x: x.cos(), (x,))
         bump(x)
-        return y + 1, x.nonzero().sum(0) * 2, x * x.shape[0] ** -0.5, x.max().item(), None
+        return (
+            y + 1,
+            x.nonzero().sum(0) * 2,
+            x * x.shape[0] ** -0.5,
+            x.max().item(),
+            None,
+            x.topk(1),
+        )
 
     program = compile_function(function, (whole(3, 2),), ({0: B},))
     program.save(tmp_path / "program")

@@ -115,15 +115,17 @@ def compile_step(decoder: "Decoder", max_batch: int, max_len: int) -> "Program":
     from tokenjet.layers.static import StaticBatch
     from tokenjet.ops import registered_ops
 
+    shape = decoder.shape
+
     class Step(torch.nn.Module):
         def forward(self, input_ids: Tensor, positions: Tensor, caches: list[Tensor]) -> Tensor:
             residual = torch.nn.functional.embedding(input_ids.flatten(), decoder.embeddings)
-            attended = decoder.trunk(residual, StaticBatch(positions, caches))
+            attended = decoder.trunk(residual, StaticBatch(positions, caches, shape.windows))
             rows, length = input_ids.shape
             last = torch.arange(rows) * length + (length - 1)
             return decoder.head(decoder.finish(residual[last], attended[last])).float()
 
-    shape, rows, length = decoder.shape, min(max_batch, 2), min(max_len, 2)
+    rows, length = min(max_batch, 2), min(max_len, 2)
     input_ids, positions = (torch.zeros(rows, length, dtype=torch.int64) for _ in range(2))
     cache_shape = (rows, max_len, 2, shape.num_kv_heads, shape.head_size)
     caches = [decoder.embeddings.new_empty(cache_shape) for _ in decoder.layers]

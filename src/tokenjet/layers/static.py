@@ -1,7 +1,6 @@
 """The exportable form of `Batch`: rows of equal length over a cache that is allocated whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from tokenjet.kernels.rope_cache import rotate
 from tokenjet.layers.attention import Attention
 
 
-@dataclass(frozen=True, slots=True)
 class StaticBatch:
     """Plain ATen with no data-dependent sizes. It has no FP8 and no attention sinks.
 
@@ -19,8 +17,14 @@ class StaticBatch:
     different lengths, and whatever finite values lie beyond are ignored.
     """
 
-    positions: Tensor  # [batch, length]
-    caches: Sequence[Tensor]  # for each layer: [batch, max_len, 2, kv_heads, head_size]
+    def __init__(self, positions: Tensor, caches: Sequence[Tensor], windows: Sequence[int]) -> None:
+        """`positions [batch, length]`; for each layer `[batch, max_len, 2, kv_heads, size]`."""
+        self._positions, self._caches = positions, caches
+        self._flat_positions = positions.flatten()
+        self._rows = torch.arange(positions.shape[0], device=positions.device)[:, None]
+        cached = torch.arange(caches[0].shape[1], device=positions.device)
+        age = positions[:, None, :, None] - cached
+        self._visible = {w: (age >= 0) & (age < w) if w else age >= 0 for w in set(windows)}
 
     @property
     def slots(self) -> Tensor | None:
@@ -29,21 +33,19 @@ class StaticBatch:
     def attend(self, layer: Attention, qkv: Tensor, out_scale: Tensor | None) -> Tensor:
         if out_scale is not None or layer.sinks is not None:
             raise NotImplementedError("A static cache supports neither FP8 nor attention sinks.")
-        positions, cache = self.positions, self.caches[layer.index]
+        positions, cache = self._positions, self._caches[layer.index]
         (batch, length), tokens, size = positions.shape, qkv.shape[0], layer.head_size
         counts = layer.num_heads, layer.num_kv_heads, layer.num_kv_heads
         # No view has a -1, which tracing turns into a quotient that slows every later op.
         q, k, v = qkv.view(tokens, sum(counts), size).split(counts, dim=1)
-        angles = F.embedding(positions.flatten(), layer.cos_sin)
+        angles = F.embedding(self._flat_positions, layer.cos_sin)
         q = rotate(q, angles, layer.q_norm, layer.norm_eps).to(qkv.dtype)
         k = rotate(k, angles, layer.k_norm, layer.norm_eps).to(qkv.dtype)
 
-        # The indexed dimensions lead, so the write needs no transpose of the cache.
-        rows = torch.arange(batch, device=cache.device)[:, None]
-        cache[rows, positions] = torch.stack((k, v), dim=1).view(batch, length, *cache.shape[2:])
+        entries = torch.cat((k, v), dim=1).view(batch, length, *cache.shape[2:])
+        cache[self._rows, positions] = entries
 
-        age = positions[:, None, :, None] - torch.arange(cache.shape[1], device=cache.device)
-        visible = (age >= 0) & (age < layer.window) if layer.window else age >= 0
+        visible = self._visible[layer.window]
         queries = q.view(batch, length, layer.num_heads, size).transpose(1, 2)
         keys, values = cache.permute(2, 0, 3, 1, 4).unbind()
         out = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)

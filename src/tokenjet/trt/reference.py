@@ -169,7 +169,8 @@ def _windows(settings: Settings, x: Array, window: list[int], fill: float) -> Ar
     x = np.pad(x, [(0, 0), (0, 0), *borders], constant_values=fill)
     reach = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
     views = sliding_window_view(x, reach, tuple(range(2, x.ndim)))
-    return views[(..., *(slice(None, None, step) for step in settings["stride_nd"] + dilation))]
+    steps: Any = (..., *(slice(None, None, step) for step in settings["stride_nd"] + dilation))
+    return views[steps]
 
 
 def _convolution(settings: Settings, x: Array, kernel: Array = None) -> Array:

@@ -57,7 +57,7 @@ def write(path: Path, contents: Contents) -> None:
         key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         block = _Block([], dtype_name(tensor.dtype), list(tensor.shape))
         blocks.setdefault(key, (block, tensor))[0].names.append(name)
-    specs = _dump_spec(contents.in_spec), _dump_spec(contents.out_spec)
+    specs = _dump_spec(contents.in_spec), _dump_spec(_without_named_tuples(contents.out_spec))
     header = msgspec.msgpack.encode(
         _Header(trt.__version__, contents.plan, *specs, [block for block, _ in blocks.values()])
     )
@@ -153,6 +153,20 @@ def _memory(tensor: torch.Tensor) -> memoryview:
     if not tensor.numel():
         return memoryview(bytearray())
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def _without_named_tuples(spec: pytree.TreeSpec) -> pytree.TreeSpec:
+    """Their classes, such as that of `topk`'s result, have no name that could be stored."""
+
+    def is_named(x: Any) -> bool:
+        return isinstance(x, tuple) and type(x) is not tuple
+
+    def plain(tree: Any) -> Any:
+        return pytree.tree_map(
+            lambda x: tuple(map(plain, x)) if is_named(x) else x, tree, is_leaf=is_named
+        )
+
+    return pytree.tree_structure(plain(spec.unflatten([0] * spec.num_leaves)))
 
 
 def _dump_spec(spec: pytree.TreeSpec) -> str:

@@ -62,8 +62,13 @@ def put(
         for column, size in zip(columns[1:], sizes[1:], strict=True):
             keys = net.binary("SUM", net.binary("PROD", keys, size), column)
         values = net.cast(values, math_dtype(x.dtype))
-        totals = sum_duplicates(net, net.reshape(keys, keys.shape[:1]), math.prod(sizes), values)
-        values = net.binary("SUM", totals, net.gather(x, points))
+        keys = net.reshape(keys, keys.shape[:1])
+        if len(columns) == 1:  # without `points`, which may be larger than the values
+            (axis,) = layout.indexed
+            old = net.permute(net.take(x, keys, axis), [axis, *layout.free])
+        else:
+            old = net.gather(x, points)
+        values = net.binary("SUM", sum_duplicates(net, keys, math.prod(sizes), values), old)
     return net.scatter(x, points, net.cast(values, x.dtype))
 
 
