@@ -57,9 +57,6 @@ class Language:
     def zeros(self, shape, dtype, layout=None):
         return tl.zeros(shape, dtype)
 
-    def full(self, shape, value, dtype, layout=None):
-        return tl.full(shape, value, dtype)
-
     def convert_layout(self, value, layout, assert_trivial=False):
         return value
 
@@ -104,8 +101,8 @@ class Hopper:
             acc.handle.data[...] = tl.dot(a, b.load(None), acc).handle.data
         return deps[0]
 
-    def mma_v2(self, a, b, acc):
-        return tl.dot(a, b, acc)
+    def fence_async_shared(self):
+        pass
 
 
 def install(monkeypatch):

@@ -14,8 +14,12 @@ PROMPTS = tiny.prompts(7, 40, 1, 130, 700, 9, 33)
 
 
 def answers(model, max_tokens=12, **settings):
+    """Scored prompts, then the same from the prefix cache, then a new one alone."""
     with model.llm(**SMALL | settings) as llm:
-        return tiny.generate(llm, PROMPTS, max_tokens, prompt_logprobs=2)
+        scored = tiny.generate(llm, PROMPTS, max_tokens, prompt_logprobs=2)
+        cached = tiny.generate(llm, PROMPTS, max_tokens)
+        assert cached[4].num_cached_tokens == 688
+        return scored + cached + tiny.generate(llm, tiny.prompts(100, seed=1), max_tokens)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "gpt_oss"])
@@ -36,6 +40,24 @@ def test_float32_graphs_match_eager_steps_and_transformers(tmp_path):
     assert [o.outputs[0].token_ids for o in graphs] == [o.outputs[0].token_ids for o in eager]
     assert (tiny.reported(graphs) - tiny.reported(eager)).abs().max() < 1e-4
     assert model.errors(graphs).max() < 1e-3
+
+
+def test_the_largest_step_is_right_and_fits_the_memory_measured_for_it(tmp_path):
+    model = tiny.plain(tmp_path, "llama", **SIZES | {"vocab_size": 50000})
+    prompts, share = tiny.prompts(*[64] * 64), 0.02
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with model.llm(
+        max_num_seqs=64, max_num_batched_tokens=4096, gpu_memory_utilization=share
+    ) as llm:
+        torch.cuda.reset_peak_memory_stats()
+        costly = dict(logprobs=20, prompt_logprobs=20, presence_penalty=1.0, logit_bias={1: 1.0})
+        tiny.generate(llm, prompts, 2, **costly)
+        outputs = tiny.generate(llm, tiny.prompts(*[1000] * 4, seed=1), 4)
+        assert torch.cuda.max_memory_reserved() - before <= share * torch.cuda.mem_get_info()[1]
+    exact = tiny.expected(model.oracle, outputs)
+    theirs = tiny.expected(model.load_oracle(torch.bfloat16).cuda(), outputs)
+    assert (tiny.reported(outputs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
 
 
 @pytest.mark.parametrize(

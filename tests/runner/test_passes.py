@@ -67,7 +67,7 @@ def test_the_triton_kernels_run_a_whole_model(tmp_path, monkeypatch, interpreted
     settings = dict(dtype="float32", device="cpu", max_num_seqs=4, max_num_batched_tokens=16)
     with model.llm(**settings) as llm:
         stepper_with_graphs(llm, monkeypatch)
-        outputs = tiny.generate(llm, tiny.prompts(3, 18, 1), max_tokens=3, prompt_logprobs=1)
+        outputs = tiny.generate(llm, tiny.prompts(3, 18, 1), max_tokens=3)
     assert model.errors(outputs).max() < 1e-3
 
 

@@ -60,7 +60,7 @@ class EngineSettings:
         check.integer("max_num_batched_tokens", 1, optional=True)
         check.number("gpu_memory_utilization", 0, 1, above=True)
         check.integer("kv_cache_memory_bytes", 1, 2**50, optional=True)
-        check.integer("block_size", 1)
+        check.integer("block_size", 1, 2**16)
         check.choice("kv_cache_dtype", _KV_CACHE_DTYPES)
         if self.quantization not in (None, "fp8"):
             raise SettingError(

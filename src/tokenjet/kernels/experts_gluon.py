@@ -93,6 +93,7 @@ def _multiply(
     slot, free = 0, AHEAD
     for chunk in range(0, CHUNKS, DEPTH):
         hopper.async_copy.wait_group(STAGES - 3)
+        hopper.fence_async_shared()  # wgmma reads through another proxy than the copies wrote by
         _fetch(buffers, sources, live, chunk + AHEAD, free, CHUNKS, DEPTH)
         for i in gl.static_range(DEPTH):
             words = _split_blocks(buffers[1].index(slot + i).load(WORDS))

@@ -79,12 +79,19 @@ def resolve(source: ModelSource, settings: EngineSettings) -> Setup:
     dtype = _choose_dtype(source, settings.dtype, device)
     on_gpu, fp8_cache = device.type == "cuda", settings.kv_cache_dtype == "fp8"
     max_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 2048)
+    max_len = settings.max_model_len or trained_len
+    max_seqs = min(settings.max_num_seqs or (512 if on_gpu else 64), max_tokens)
+    if not on_gpu and (settings.kv_cache_memory_bytes or 0) > host_memory_bytes():
+        raise SettingError(
+            f"kv_cache_memory_bytes={settings.kv_cache_memory_bytes:,} is more than this machine's "
+            f"{host_memory_bytes():,} bytes of memory. Lower it, or leave it out."
+        )
     return Setup(
         device=device,
         dtype=dtype,
         cache_dtype=torch.float8_e4m3fn if fp8_cache else dtype,
-        max_len=settings.max_model_len or trained_len,
-        max_seqs=min(settings.max_num_seqs or (512 if on_gpu else 64), max_tokens),
-        max_tokens=max_tokens,
+        max_len=max_len,
+        max_seqs=max_seqs,
+        max_tokens=min(max_tokens, max_seqs * max_len),
         block_size=settings.block_size,
     )

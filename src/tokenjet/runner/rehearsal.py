@@ -44,7 +44,9 @@ def _kind(layer: Layer) -> object:
 def abridge(model: Decoder) -> Decoder:
     """The first layer and one of each kind after it: the same kernels, in a few launches."""
     rest = {_kind(layer): layer for layer in model.layers[1:]}
-    return replace(model, layers=(model.layers[0], *rest.values()))
+    # The last stays last, as it is run in a way of its own.
+    kinds = sorted(rest.values(), key=lambda layer: layer.attention.index)
+    return replace(model, layers=(model.layers[0], *kinds))
 
 
 def bucket_sizes(largest: int) -> list[int]:
