@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tokenjet.core.errors import RequestError
 from tokenjet.core.messages import Started, StepUpdate, TokenScores
-from tokenjet.core.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from tokenjet.core.outputs import CompletionOutput, Logprob, RequestOutput
 from tokenjet.engine.intake import Job
 from tokenjet.text import Answer as ChatParts
 from tokenjet.text import Detokenizer, Tokenizer
@@ -127,10 +127,7 @@ class _Choice:
             parts = self._parts[0] if len(self._parts) == 1 else ChatParts.join(self._parts)
             self._parts = [] if delta else [parts]
             output.reasoning, output.content = parts.reasoning or None, parts.content
-            output.tool_calls = [
-                ToolCall(call.index, call.id, call.name, call.arguments)
-                for call in parts.tool_calls
-            ]
+            output.tool_calls = list(parts.tool_calls)
         if delta:
             self._token_ids, self._logprobs, self.changed = [], [], False
         return output

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import cast
+from typing import Any, cast
 
 from tokenjet.core.errors import EngineError
 from tokenjet.core.settings import EngineSettings
@@ -47,7 +47,8 @@ class RemoteEngine(asyncio.Protocol):
         self._watcher = event_loop.create_task(self._watch())
 
     async def ready(self) -> Limits:
-        await asyncio.wait([self._limits, self.failure], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [self._limits, self.failure]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             raise EngineError(self.failure.result())
         return self._limits.result()

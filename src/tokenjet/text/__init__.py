@@ -23,7 +23,7 @@ In the step loop, for a request with `params.structured_outputs`:
     matcher.advance(token_id)  # after it; fail the request if matcher.error is set
 """
 
-from tokenjet.text.answer import Answer, ToolCall
+from tokenjet.text.answer import Answer
 from tokenjet.text.chat import REASONING_PARSERS, TOOL_CALL_PARSERS, ChatFormat, ChatTurn
 from tokenjet.text.detokenizer import Detokenizer
 from tokenjet.text.grammar import GrammarCompiler, Matcher
@@ -43,5 +43,4 @@ __all__ = [
     "Matcher",
     "OutputParser",
     "Tokenizer",
-    "ToolCall",
 ]

@@ -3,15 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """A call, or in a stream a piece of one. Only its first piece has an id and a name."""
-
-    index: int
-    id: str | None = None
-    name: str | None = None
-    arguments: str = ""  # JSON text
+from tokenjet.core.outputs import ToolCall
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from tokenjet.text.answer import Answer, ToolCall
+from tokenjet.core.outputs import ToolCall
+from tokenjet.text.answer import Answer
 from tokenjet.text.scanner import Scanner
 
 T = TypeVar("T")
@@ -112,12 +113,12 @@ class AnswerWriter:
         self.num_calls += 1
         if self._parallel or self.num_calls == 1:
             name = without_stand_ins(name)
-            self._calls.append(ToolCall(self.num_calls - 1, self._new_call_id(), name))
+            self._calls.append(ToolCall(self.num_calls - 1, self._new_call_id(), name, ""))
 
     def arguments(self, text: str) -> None:
         text = without_stand_ins(text)
         if text and (self._parallel or self.num_calls == 1):
-            self._calls.append(ToolCall(self.num_calls - 1, arguments=text))
+            self._calls.append(ToolCall(self.num_calls - 1, None, None, text))
 
     def take(self) -> Answer:
         piece = Answer(self._content, self._reasoning, tuple(self._calls))
