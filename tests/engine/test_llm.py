@@ -12,7 +12,7 @@ import pytest
 
 from tests.engine.toy import EOS, VOCAB_SIZE
 from tests.scheduler.simulator import continuation
-from tokenjet import LLM, SamplingParams, StructuredOutputsParams
+from tokenjet import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from tokenjet.core.errors import ContextLengthError, EngineError, RequestError, SettingError
 from tokenjet.text import GrammarCompiler
 
@@ -144,6 +144,38 @@ def test_wrong_arguments_say_what_is_needed(toy):
         llm.generate("a", {"max_tokens": 1})
     with pytest.raises(RequestError, match="skip_tokenizer_init"):
         llm.generate("text")
+
+
+def test_vllms_settings_are_dropped_only_if_they_change_nothing(toy, caplog):
+    kept = dict(trust_remote_code=True, swap_space=4, tokenizer_mode="auto", max_num_seqs=3)
+    for kind in (LLM, AsyncLLM):
+        caplog.clear()
+        with kind(toy.folder, **kept):
+            assert toy.settings.max_num_seqs == 3
+        assert "No code from a checkpoint" in caplog.text and "here: swap_space." in caplog.text
+        with pytest.raises(SettingError, match="pipeline_parallel_size=2 is not supported"):
+            kind(toy.folder, pipeline_parallel_size=2)
+
+
+def test_a_chat_takes_another_template_or_goes_on_from_its_last_message(toy):
+    llm, said = LLM(toy.folder), [*HI, {"role": "assistant", "content": "Hel"}]
+    template = (
+        "{% for m in messages %}{{ m.content }};{% endfor %}"
+        "{% if add_generation_prompt %}A:{% endif %}"
+    )
+
+    def prompt(**options):
+        return llm.chat(said, use_tqdm=False, **options)[0].prompt
+
+    assert prompt(chat_template=template) == "Hi;Hel;A:"
+    assert prompt(chat_template=template, add_generation_prompt=False) == "Hi;Hel;"
+    assert prompt(continue_final_message=True).endswith("<|im_start|>assistant\nHel")
+
+
+def test_the_default_params_are_the_models_own(toy):
+    (toy.folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+    defaults = LLM(toy.folder).get_default_sampling_params()
+    assert defaults == SamplingParams(temperature=0.6, top_k=20)
 
 
 def test_the_first_step_starts_before_the_later_prompts_are_read(toy):

@@ -17,6 +17,7 @@ from tokenjet.engine.intake import Prompt
 from tokenjet.engine.loop import StepLoop
 from tokenjet.engine.start import read_settings, start
 from tokenjet.engine.streams import Streams
+from tokenjet.engine.vllm_settings import without_vllm_settings
 
 _LONG_PROMPT_CHARS = 4096  # tokenizing more would hold the event loop up for a millisecond
 
@@ -25,7 +26,7 @@ class AsyncLLM:
     """Takes the same arguments as `LLM`. Requests from all tasks share its steps."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._intake, loop = start(read_settings(model, settings))
+        self._intake, loop = start(read_settings(model, without_vllm_settings(settings)))
         inbox: SimpleQueue[Command] = SimpleQueue()
         self._streams = Streams(self._intake.tokenizer, inbox.put)
         thread = threading.Thread(

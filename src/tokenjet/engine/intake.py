@@ -1,6 +1,7 @@
 """Turns a user's prompt into checked requests for the step loop, or says why it cannot run."""
 
 import itertools
+import os
 import random
 import reprlib
 from array import array
@@ -57,7 +58,10 @@ class Intake:
 
     @cached_property
     def chat_format(self) -> ChatFormat:
-        return ChatFormat(self._need_tokenizer("messages"))
+        return self.format_with(None)
+
+    def format_with(self, chat_template: str | os.PathLike[str] | None) -> ChatFormat:
+        return ChatFormat(self._need_tokenizer("messages"), chat_template)
 
     def chat(
         self,
@@ -66,14 +70,20 @@ class Intake:
         stream: bool = False,
         tools: Any = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        chat_format: ChatFormat | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> Job:
         self._check_params(params)
         variables = chat_template_kwargs if isinstance(chat_template_kwargs, Mapping) else {}
-        turn = self.chat_format.prepare(
+        turn = (chat_format or self.chat_format).prepare(
             messages,
             params,
             tools=tools,
             reasoning_effort=variables.get("reasoning_effort"),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
         return self.turn(turn, stream)

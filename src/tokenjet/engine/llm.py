@@ -13,6 +13,7 @@ from tokenjet.engine.intake import Job, Prompt
 from tokenjet.engine.progress import progress_bar
 from tokenjet.engine.session import Session
 from tokenjet.engine.start import read_settings
+from tokenjet.engine.vllm_settings import without_vllm_settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]
@@ -28,7 +29,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._session = Session(read_settings(model, settings))
+        self._session = Session(read_settings(model, without_vllm_settings(settings)))
 
     def generate(
         self,
@@ -51,15 +52,33 @@ class LLM:
         use_tqdm: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answers a conversation, or each of several, through the model's chat template."""
+        """Answers a conversation, or each of several, through the model's chat template.
+
+        `chat_template` is another, as text or a file. `continue_final_message` goes on from
+        the last message, in place of starting a new one.
+        """
         batch = _listed(messages, "messages")
         if not batch or not isinstance(batch[0], list | tuple):
             batch = [batch]
+        intake = self._session.intake
         prepare = partial(
-            self._session.intake.chat, tools=tools, chat_template_kwargs=chat_template_kwargs
+            intake.chat,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            chat_format=None if chat_template is None else intake.format_with(chat_template),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
         return self._run(prepare, batch, sampling_params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for."""
+        return self._session.intake.default_params
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""

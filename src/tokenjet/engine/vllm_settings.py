@@ -1,0 +1,48 @@
+"""vLLM's settings that have no counterpart here, and that a script may keep all the same."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tokenjet.core.errors import SettingError
+from tokenjet.engine.start import log_to_stderr
+
+# These change no answer, whatever their value. On a command line, a switch takes none.
+IGNORED_SWITCHES = (
+    "async_scheduling",
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "disable_log_stats",
+    "disable_uvicorn_access_log",
+    "enable_chunked_prefill",
+    "enable_log_requests",
+    "enable_prompt_tokens_details",
+)
+_IGNORED = ("compilation_config", "distributed_executor_backend", "swap_space", "uvicorn_log_level")
+# These are accepted with the values that describe what tokenjet does anyway.
+_FIXED = {
+    "cpu_offload_gb": ("0", "0.0"),
+    "data_parallel_size": ("1",),
+    "generation_config": ("auto",),
+    "load_format": ("auto", "safetensors"),
+    "pipeline_parallel_size": ("1",),
+    "tokenizer_mode": ("auto",),
+}
+VALUED = (*_IGNORED, *_FIXED)
+
+
+def without_vllm_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The rest of `given`. Warns of those that are ignored, and refuses what cannot be honoured."""
+    for name, values in _FIXED.items():
+        if given.get(name) is not None and str(given[name]) not in values:
+            raise SettingError(
+                f"{name}={given[name]!r} is not supported. Use {values[0]}, or leave it out."
+            )
+    log_to_stderr()
+    logger = logging.getLogger("tokenjet")
+    if given.get("trust_remote_code"):
+        logger.warning("trust_remote_code does nothing. No code from a checkpoint is ever run.")
+    if ignored := [name for name in given if name in IGNORED_SWITCHES or name in _IGNORED]:
+        logger.warning("These settings of vLLM's do nothing here: %s.", ", ".join(ignored))
+    dropped = ("trust_remote_code", *IGNORED_SWITCHES, *VALUED)
+    return {name: value for name, value in given.items() if name not in dropped}
