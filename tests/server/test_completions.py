@@ -125,9 +125,10 @@ def test_tokenize_and_detokenize_undo_each_other(server):
     assert server.post("/tokenize", prompt="~" * 20000)["count"] == 20000  # past the context
 
 
-def test_the_model_answers_to_each_of_its_names(server):
+def test_the_model_answers_to_each_of_its_names(server, toy_model):
     listed = json.loads(server.fetch("/v1/models")[1])["data"]
     assert [model["id"] for model in listed] == ["toy", "org/alias"]
+    assert {model["root"] for model in listed} == {str(toy_model)}
     assert json.loads(server.fetch("/v1/models/org/alias")[1]) == listed[1]
     assert server.post(COMPLETIONS, model="org/alias", prompt="Hi")["model"] == "org/alias"
 

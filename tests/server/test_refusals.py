@@ -93,6 +93,18 @@ def test_a_body_that_is_no_json_object_is_a_400(server, body):
     assert server.refusal(COMPLETIONS, body)[0] == 400
 
 
+def test_a_byte_order_mark_is_skipped(server):
+    status, data = server.fetch("/tokenize", '{"prompt": "Hi"}'.encode("utf-8-sig"))
+    assert (status, json.loads(data)) == (200, server.post("/tokenize", prompt="Hi"))
+
+
+def test_half_of_an_emoji_is_named_and_a_whole_one_is_not(server):
+    status, error = server.refusal(COMPLETIONS, rb'{"prompt": "\ud83d\ude00\ud83d"}')
+    assert status == 400 and r"surrogate \ud83d at byte 24" in error["message"]
+    status, error = server.refusal(COMPLETIONS, rb'{"prompt": "\ud83d\ude00 \\ud83d"')
+    assert status == 400 and "not valid JSON" in error["message"]
+
+
 def test_depth_is_limited_and_brackets_in_strings_do_not_count(server):
     def nested(depth):
         text = json.dumps('\\"[{' * 200 + "\\")
@@ -124,6 +136,12 @@ def test_a_large_body_is_refused_before_it_is_sent_or_once_it_is_too_long(server
     pieces = iter([b" " * (1 << 20)] * 33)
     assert server.refusal(COMPLETIONS, pieces)[0] == 413
     assert server.refusal(COMPLETIONS, b"{}", {"Content-Encoding": "gzip"})[0] == 415
+
+
+def test_a_chat_that_is_too_long_names_its_field_and_still_reads_well(server):
+    status, error = server.refusal(CHAT, {"messages": user("a" * 20000)})
+    assert (status, error["param"]) == (400, "messages")
+    assert "the prompt has 200" in error["message"]
 
 
 def test_a_huge_prompt_is_refused_from_its_start(server):

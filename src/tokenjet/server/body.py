@@ -1,6 +1,7 @@
 """A request's body: read within the limits, and decoded into its fields."""
 
 import asyncio
+import codecs
 import re
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ from tokenjet.server.fields import Fields
 F = TypeVar("F", bound=Fields)
 
 _PATH = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)
+_HALF_CHARACTER = re.compile(rb"(\\u[dD][89abAB][0-9a-fA-F]{2})(?<!\\\\.{5})(?!\\u[dD][c-fC-F])")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
@@ -46,6 +48,8 @@ async def read_body(request: web.Request, share: limits.Share) -> bytearray:
 
 
 def decode_body(body: bytearray, kind: type[F]) -> F:
+    if body.startswith(codecs.BOM_UTF8):  # a file that was saved on Windows, and sent with curl
+        body = body[len(codecs.BOM_UTF8) :]
     _check_structure(body)
     try:
         return msgspec.json.decode(body, type=kind, strict=False)
@@ -55,6 +59,11 @@ def decode_body(body: bytearray, kind: type[F]) -> F:
             raise RequestError(f"{param} is invalid: {match[1]}.", param) from None
         raise RequestError(f"The body must be a JSON object: {error}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if half := _HALF_CHARACTER.search(body):  # the decoder may call this a truncated body
+            raise RequestError(
+                f"The body has the lone surrogate {half[1].decode()} at byte {half.start(1):,}, "
+                "which is half of a character. Remove it, or send the whole character."
+            ) from None
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
 
 

@@ -67,4 +67,6 @@ def renamed(error: Exception, names: Mapping[str, str]) -> Exception:
     if not (isinstance(error, RequestError) and error.param and error.param in names):
         return error
     name = names[error.param]
+    if error.param == "prompt":  # in a message that is a word, which a chat's prompt goes by too
+        return type(error)(str(error), name)
     return type(error)(str(error).replace(error.param, name), name)

@@ -53,6 +53,7 @@ class Api:
         text: ModelText,
     ) -> None:
         self._names = settings.served_model_name or (engine_settings.model,)
+        self._root = engine_settings.model  # where vLLM's clients look for the tokenizer
         self._key_digest = _digest(settings.api_key) if settings.api_key else None
         self._created = int(time.time())
         self._max_model_len = limits.max_model_len
@@ -183,6 +184,7 @@ class Api:
             "object": "model",
             "created": self._created,
             "owned_by": "tokenjet",
+            "root": self._root,
             "max_model_len": self._max_model_len,
         }
 
