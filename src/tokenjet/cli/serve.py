@@ -1,16 +1,80 @@
 """`tokenjet serve`: the OpenAI-compatible server."""
 
 import os
+import re
 import signal
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from tokenjet.cli.app import note
 from tokenjet.cli.flags import with_settings
 from tokenjet.core.settings import EngineSettings
 
 _KEY_VARIABLE = "TOKENJET_API_KEY"
+_SIZES = ("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes")
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_SHORT_FLAGS = {"-q": "--quantization", "-pp": "--pipeline-parallel-size"}
+
+
+class ServeCommand(TyperCommand):
+    """Also reads a launch line as vLLM's parser would."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            spelling: not getattr(param, "is_flag", False)
+            for param in self.get_params(ctx)
+            for spelling in (*param.opts, *param.secondary_opts)
+        }
+        return super().parse_args(ctx, _respell(args, takes_value))
+
+
+def _respell(args: list[str], takes_value: dict[str, bool]) -> list[str]:
+    """Each flag comes out in our spelling, as one argument with its value."""
+    pending, respelled = args[::-1], []
+    has_model = any(arg.partition("=")[0] == "--model" for arg in args)
+    while pending and pending[-1] != "--":
+        if not (arg := pending.pop()).startswith("-"):
+            respelled.append(arg)
+            has_model = True
+            continue
+        flag, equals, value = arg.partition("=")
+        flag = _SHORT_FLAGS.get(flag, flag.replace("_", "-"))
+        if equals:
+            pending.append(value)
+        if flag == "--model":
+            continue  # its value is the argument MODEL
+        if flag not in takes_value and _skip_vllm_flag(flag, pending):
+            continue
+        if not (pending and (equals or takes_value.get(flag))):
+            respelled.append(flag)
+        elif flag in _SIZES:
+            value = pending.pop()
+            if flag != "--max-model-len" or value not in ("auto", "-1"):  # that is the default
+                respelled.append(f"{flag}={_in_full(value)}")
+        else:
+            respelled.append(f"{flag}={pending.pop()}")
+            # Until MODEL has been given, the next word is more likely that than another name.
+            several = flag == "--served-model-name" and has_model
+            while several and pending and not pending[-1].startswith("-"):
+                respelled.append(f"{flag}={pending.pop()}")
+    return respelled + pending[::-1]
+
+
+def _skip_vllm_flag(flag: str, pending: list[str]) -> bool:
+    """Whether `flag` is one that needs no counterpart here. Takes its value off `pending`."""
+    from tokenjet.engine.vllm_settings import IGNORED_SWITCHES, VALUED, without_vllm_settings
+
+    name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+    if name in IGNORED_SWITCHES or (name in VALUED and pending):
+        return not without_vllm_settings({name: pending.pop() if name in VALUED else True})
+    return False
+
+
+def _in_full(size: str) -> str:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kmgKMG])", size)
+    return str(round(float(match[1]) * _UNITS[match[2]])) if match else size
 
 
 @with_settings
