@@ -155,6 +155,17 @@ def test_an_exception_quarantines_what_was_adopted_or_about_to_escape():
     assert pool.counts() == counts(free=1, quarantined=2)
 
 
+def test_an_empty_view_escapes_and_is_adopted_like_any_other():
+    pool = WindowPool()
+    with pool.scope() as scope:
+        view = scope.escape(pool.lease((2, 8), F32)[2:])
+    empty = pool.lease((0, 8), F32)
+    assert pool.counts() == counts(leased=2) and not pool.holds(torch.empty(0))
+    with pool.scope((view, empty, torch.empty(2, device="meta"))):
+        pass
+    assert pool.counts() == counts(free=2)
+
+
 def test_a_lease_is_contiguous_and_usable_in_either_mode():
     pool = WindowPool()
     for inference in (True, False):

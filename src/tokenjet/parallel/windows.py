@@ -154,7 +154,8 @@ class WindowPool:
         found = []
         for tensor in collect_tensors(value):
             try:
-                address = tensor.data_ptr()
+                # An empty view has no address, and a view may be empty on some ranks only.
+                address = tensor.data_ptr() or tensor.untyped_storage().data_ptr()
             except RuntimeError:  # a sparse tensor has no address
                 continue
             for window in self._leased:
