@@ -49,11 +49,23 @@ def test_a_killed_worker_is_named_by_all_the_others(models):
 def test_workers_do_not_outlive_rank_0(models, tmp_path, number, said):
     with forever(models("dense")[0], 2, TOKENJET_RANK_TIMEOUT_S="5", TMPDIR=str(tmp_path)) as job:
         job.wait_for("logprobs")
+        assert not list(tmp_path.glob("tokenjet-*")), "killing all ranks at once would leave this"
         worker = workers_of(job.process.pid)[1]
         job.process.send_signal(getattr(signal, number))
         wait_until(lambda: worker not in running())
         assert f"rank 1 ends: Rank 0 {said}" in job.output
-        assert said == "hung" or not list(tmp_path.glob("tokenjet-*"))
+
+
+def test_without_memfd_ranks_meet_in_a_file_that_is_removed(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    store_file = links.StoreFile.create()
+    first, second = store_file.open(), links.StoreFile(store_file.path).open()
+    first.set("key", "value")
+    assert second.get("key") == b"value" and len(list(tmp_path.iterdir())) == 1
+    store_file.remove()
+    del first, second
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_stopped_worker_is_named_and_killed(models, monkeypatch):

@@ -10,6 +10,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +23,6 @@ from tokenjet.engine.ranks.layout import Torchrun
 WORKER_MODULE = "tokenjet.engine.ranks.worker"
 
 _LOOPBACK = "127.0.0.1"
-_STORE_FILE = "store"
 _HELLO = struct.Struct("!16sIB")  # a token from the store, the rank, and which of its two sockets
 _MEETING_S = 600
 _SYMMETRIC_MEMORY_S = 120  # a rank that could not set it up leaves the others waiting this long
@@ -38,35 +38,55 @@ class Link:
     process: subprocess.Popen[bytes] | None = None  # if this process started it
 
 
-def spawn(rank: int, size: int, folder: str) -> Link:
+@dataclass(frozen=True, slots=True)
+class StoreFile:
+    """Where the ranks of one host meet. Unlike a TCP store, it needs no port.
+
+    On Linux it has no name on any disk, so nothing is left even if all ranks are killed at once.
+    """
+
+    path: str
+    # Never closed: PyTorch writes to `path` whenever it lets go of the store, and by then the
+    # number could be that of another file.
+    descriptors: tuple[int, ...] = ()
+
+    @staticmethod
+    def create() -> StoreFile:
+        if sys.platform == "linux":
+            with suppress(AttributeError, OSError):  # no memfd, or no /proc
+                descriptor = os.memfd_create("tokenjet-store")
+                with open(path := f"/proc/self/fd/{descriptor}", "r+b"):
+                    return StoreFile(path, (descriptor,))
+        descriptor, path = tempfile.mkstemp(prefix="tokenjet-")
+        os.close(descriptor)
+        return StoreFile(path)
+
+    def open(self) -> Any:
+        import torch.distributed as dist
+
+        store = dist.FileStore(self.path, -1)
+        store.set_timeout(timedelta(seconds=_SYMMETRIC_MEMORY_S))
+        return store
+
+    def remove(self) -> None:
+        if not self.descriptors:
+            with suppress(OSError):
+                os.remove(self.path)
+
+
+def spawn(rank: int, size: int, store: StoreFile) -> Link:
     """A fresh interpreter that imports from where this one does. Nothing listens for it."""
     (orders, their_orders), (health, their_health) = socket.socketpair(), socket.socketpair()
     with their_orders, their_health:
         descriptors = their_orders.fileno(), their_health.fileno()
-        arguments = map(str, (rank, size, *descriptors, folder))
+        arguments = map(str, (rank, size, *descriptors, store.path))
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", WORKER_MODULE, *arguments],
             stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
+            pass_fds=descriptors + store.descriptors,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         )
     return Link(rank, orders, health, process)
-
-
-def file_store(folder: str) -> Any:
-    """Where the ranks of one host meet. Unlike a TCP store, it needs no port."""
-    import torch.distributed as dist
-
-    store = dist.FileStore(os.path.join(folder, _STORE_FILE), -1)
-    store.set_timeout(timedelta(seconds=_SYMMETRIC_MEMORY_S))
-    return store
-
-
-def remove_file_store(folder: str) -> None:
-    with suppress(OSError):
-        os.remove(os.path.join(folder, _STORE_FILE))
-    with suppress(OSError):
-        os.rmdir(folder)
 
 
 def torchrun_store(place: Torchrun) -> Any:

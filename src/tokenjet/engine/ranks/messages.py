@@ -17,8 +17,6 @@ _SENT_PARAMS = [
     if field.name not in ("stop", "structured_outputs")
 ]
 
-GONE = "gone"  # the kind of a failure in which a process has ended
-
 Array = tuple[str, tuple[int, ...], bytes]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -42,7 +41,7 @@ class Team:
         self._on_failure = on_failure
         self._links: list[links.Link] = []
         self._watch: Watch | None = None
-        self._folder: str | None = None
+        self._store_file: links.StoreFile | None = None  # if this process starts the workers
         self._threads_before: int | None = None
         self._failing, self._failed = threading.Lock(), threading.Event()
 
@@ -54,9 +53,9 @@ class Team:
         check_size(source.name, source.shape, size)
         rank_timeout_s()
         if (place := Torchrun.find(size)) is None:
-            self._folder = folder = tempfile.mkdtemp(prefix="tokenjet-")
+            self._store_file = store_file = links.StoreFile.create()
             for rank in range(1, size):  # first, so that all import torch at the same time
-                self._links.append(links.spawn(rank, size, folder))
+                self._links.append(links.spawn(rank, size, store_file))
         else:
             self._links = links.accept(place, store := links.torchrun_store(place))
         self._watch = watch = Watch(self._links, self._progress, self._fail)
@@ -72,7 +71,7 @@ class Team:
         require_gpus(device, place.local_size if place else size, torch.cuda.device_count())
         source.weight_files()  # downloaded once, and not by every rank
         if place is None:
-            store = links.file_store(folder)
+            store = store_file.open()
             if device == "cpu":
                 self._threads_before = torch.get_num_threads()
                 torch.set_num_threads(threads := max(self._threads_before // size, 1))
@@ -138,8 +137,8 @@ class Team:
             for link in self._links:
                 link.orders.close()
                 link.health.close()
-            if self._folder is not None:
-                links.remove_file_store(self._folder)
+            if self._store_file is not None:
+                self._store_file.remove()
             if self._threads_before is not None:
                 import torch
 
@@ -162,7 +161,7 @@ class Team:
             if self.group is not None:
                 self.group.abort(failure.message)
             if self._watch is not None:
-                quiet = self._watch.starting and self._folder is not None
+                quiet = self._watch.starting and self._store_file is not None
                 self._watch.tell(Failure("") if quiet else failure)
             for link in self._links:
                 with suppress(OSError):  # wakes a `send` to a worker that has stopped reading

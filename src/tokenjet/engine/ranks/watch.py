@@ -12,7 +12,7 @@ import msgspec
 
 from tokenjet.engine.ranks.layout import TIMEOUT, rank_timeout_s
 from tokenjet.engine.ranks.links import Link
-from tokenjet.engine.ranks.messages import GONE, Beat, Failure, Sign
+from tokenjet.engine.ranks.messages import Beat, Failure, Sign
 from tokenjet.engine.wire import FrameReader, frame
 
 _TICK_S = 0.25
@@ -81,7 +81,7 @@ class Watch:
         if not data:
             self._selector.unregister(link.health)
             del self._silent_ticks[link.rank]
-            return None if self.closing else Failure(_describe_end(link), GONE)
+            return None if self.closing else Failure(_describe_end(link))
         self._silent_ticks[link.rank] = 0
         for sign in signs:
             if isinstance(sign, Failure):

@@ -16,7 +16,7 @@ from tokenjet.core.errors import TokenjetError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.engine.ranks import links
 from tokenjet.engine.ranks.layout import Torchrun, device_of
-from tokenjet.engine.ranks.messages import GONE, Failure, Forward, Order, Sample, Start
+from tokenjet.engine.ranks.messages import Failure, Forward, Order, Sample, Start
 from tokenjet.engine.ranks.watch import Watch
 from tokenjet.engine.wire import FrameReader
 from tokenjet.source import open_model
@@ -27,7 +27,6 @@ _VERDICT_S = 10.0  # for rank 0 to say whose fault a failed collective was
 class Worker:
     def __init__(self, rank: int, size: int, link: links.Link, place: Torchrun | None) -> None:
         self._rank, self._size, self._link, self._place = rank, size, link, place
-        self.folder: str | None = None  # rank 0's, for the store; removed here if that dies
         self._group: Any = None
         self._orders_done = 0
         self._watch = Watch([link], self._progress, self._end)
@@ -117,8 +116,6 @@ class Worker:
                 sys.stderr.write(f"tokenjet: rank {self._rank} ends: {failure.message}\n")
             sys.stderr.flush()
             sys.stdout.flush()
-        if failure.kind == GONE and self.folder is not None:
-            links.remove_file_store(self.folder)
         os._exit(1)
 
 
@@ -140,9 +137,7 @@ def main() -> None:
     orders, health = (socket.socket(fileno=descriptor) for descriptor in descriptors)
     for end in (orders, health):
         end.set_inheritable(False)
-    worker = Worker(rank, size, links.Link(0, orders, health), None)
-    worker.folder = folder = sys.argv[5]
-    worker.run(lambda: links.file_store(folder))
+    Worker(rank, size, links.Link(0, orders, health), None).run(links.StoreFile(sys.argv[5]).open)
     os._exit(0)  # rank 0 is waiting, and unloading torch would take another second
 
 
