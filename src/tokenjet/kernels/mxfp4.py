@@ -14,6 +14,8 @@ value × 2^-126. The scales make up for that, relative to each expert's `gain`.
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,15 +57,19 @@ def pack(blocks: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return words.reshape(tiles, chunks, 256), scales.reshape(tiles, chunks, 32), gain
 
 
+@cache
+def _values_by_word(device: torch.device) -> Tensor:
+    """`[65536, 4]`: the four values that each word holds."""
+    table = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], device=device)
+    every = torch.arange(1 << 16, device=device)
+    codes = (sum((every >> place & 1) << bit for bit, place in enumerate(at)) for at in _BITS)
+    return torch.stack([table[code] for code in codes], 1)
+
+
 def unpack(words: Tensor, scales: Tensor, gain: Tensor) -> Tensor:
     """One packed expert as float32 `[N, K]`, with K rounded up to 64."""
     tiles, chunks = words.shape[:2]
-    table = gain.new_tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)])
-    every = torch.arange(1 << 16, device=words.device)
-    by_word = torch.stack(
-        [table[sum((every >> place & 1) << bit for bit, place in enumerate(at))] for at in _BITS], 1
-    )
-    values = by_word[words.int() & 0xFFFF].view(tiles, chunks, 8, 4, 2, 2, 2, 4)
+    values = _values_by_word(words.device)[words.int() & 0xFFFF].view(tiles, chunks, 8, 4, 2, 2, 2, 4)
     factors = torch.exp2(scales.float() - 253).view(tiles, chunks, 8, 1, 2, 2, 1, 1) * gain
     return (values * factors).permute(4, 0, 2, 1, 5, 7, 3, 6).reshape(tiles * 16, chunks * 64)
 

@@ -1,6 +1,7 @@
 """Time a step's kernels on the GPU, and set each stage beside its floor."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -52,6 +53,7 @@ def trace(
 
     Kernels overlap, so each is charged from the end of the one before it.
     """
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
