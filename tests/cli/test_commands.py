@@ -133,6 +133,10 @@ def test_a_chat_remembers_until_it_is_cleared(run, toy):
     assert any("assistant\nTurn 1<|im_end|>" in prompt for prompt in prompts)
 
 
+def test_a_piped_chat_loses_its_byte_order_mark_and_carriage_returns(run):
+    assert run("chat", stdin="\ufeffone\r\n") == run("chat", stdin="one\n")
+
+
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(run, toy):
     def interrupt(count):
         if count == 4:

@@ -14,6 +14,7 @@ from tests.engine.toy import EOS, VOCAB_SIZE
 from tests.scheduler.simulator import continuation
 from tokenjet import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from tokenjet.core.errors import ContextLengthError, EngineError, RequestError, SettingError
+from tokenjet.core.settings import EngineSettings
 from tokenjet.text import GrammarCompiler
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -155,6 +156,11 @@ def test_vllms_settings_are_dropped_only_if_they_change_nothing(toy, caplog):
         assert "No code from a checkpoint" in caplog.text and "here: swap_space." in caplog.text
         with pytest.raises(SettingError, match="pipeline_parallel_size=2 is not supported"):
             kind(toy.folder, pipeline_parallel_size=2)
+
+
+def test_none_is_a_settings_default_except_as_the_seed(toy):
+    LLM(toy.folder, block_size=None, enable_prefix_caching=None, tokenizer=None, seed=None)
+    assert toy.settings == EngineSettings(toy.folder, seed=None)
 
 
 def test_a_chat_takes_another_template_or_goes_on_from_its_last_message(toy):

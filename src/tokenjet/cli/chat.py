@@ -73,7 +73,7 @@ def _typed_lines() -> Iterator[str]:
         note("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
     while True:
         try:
-            line = input("> " if interactive else "").removesuffix("\r")
+            line = input("> " if interactive else "").removeprefix("\ufeff").removesuffix("\r")
         except EOFError:
             return
         except UnicodeDecodeError:

@@ -33,8 +33,10 @@ VALUED = (*_IGNORED, *_FIXED)
 
 def without_vllm_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The rest of `given`. Warns of those that are ignored, and refuses what cannot be honoured."""
+    # There None asks for a setting's default. As the seed it has a meaning here too.
+    given = {name: value for name, value in given.items() if value is not None or name == "seed"}
     for name, values in _FIXED.items():
-        if given.get(name) is not None and str(given[name]) not in values:
+        if name in given and str(given[name]) not in values:
             raise SettingError(
                 f"{name}={given[name]!r} is not supported. Use {values[0]}, or leave it out."
             )
