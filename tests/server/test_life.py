@@ -173,6 +173,7 @@ def test_a_vllm_launch_line_works_and_only_one_socket_listens(toy_model):
     flags = ["--tool-call-parser", "hermes", "--reasoning-parser", "deepseek_r1"]
     flags += ["--enable-auto-tool-choice", "--trust-remote-code", "--metrics-prefix", "vllm:"]
     flags += ["--chat-template", "Q: {{ messages[0].content }}", "--max-model-len", 99, "-tp", 1]
+    flags += ["--disable-log-requests", "--max_num_seqs", 4, "--served-model-name", "a", "b"]
     with Server(toy_model, *flags) as server:
         assert "No code from a checkpoint is ever run" in server.log
         assert "vllm:num_requests_running" in {sample.name for sample in server.samples()}

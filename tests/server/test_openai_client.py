@@ -2,11 +2,11 @@
 
 import json
 
-import openai
-import pydantic
 import pytest
 
 from tests.server.harness import Server, user
+
+openai, pydantic = pytest.importorskip("openai"), pytest.importorskip("pydantic")
 
 # The openai package calls /v1/completions deprecated.
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated")]

@@ -7,12 +7,12 @@ from tokenjet.cli.bench_serve import bench_serve
 from tokenjet.cli.chat import chat
 from tokenjet.cli.export import export
 from tokenjet.cli.generate import generate
-from tokenjet.cli.serve import serve
+from tokenjet.cli.serve import ServeCommand, serve
 from tokenjet.cli.tune import tune
 
 app.command()(generate)
 app.command()(chat)
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(tune)
 app.command()(export)
 bench.command("model")(bench_model)
