@@ -198,8 +198,8 @@ def test_convolution_and_pooling():
     def make(b, n):
         return whole(b, 4, n, 8), whole(6, 4, 3, 3)
 
-    dims = ({0: B, 2: Dim("height", min=8, max=20)}, None)
-    check(function, make, dims, [(3, 9), (1, 8), (8, 20)])
+    dims = ({0: B, 2: 2 * Dim("half", min=4, max=10) + 1}, None)
+    check(function, make, dims, [(3, 11), (1, 9), (8, 21)])
 
 
 def test_reading_by_index():

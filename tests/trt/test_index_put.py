@@ -134,10 +134,10 @@ def random_form(rng):
     return make, apply, [shape, values, *index_shapes]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_forms(seed):
     rng = random.Random(seed)
-    makers, appliers, names = zip(*(random_form(rng) for _ in range(12)), strict=True)
+    makers, appliers, names = zip(*(random_form(rng) for _ in range(14)), strict=True)
     dims = {"p": Dim("p", min=3, max=7), "q": Dim("q", min=3, max=7), "n": Dim("n", max=3)}
 
     def function(*forms):

@@ -68,7 +68,7 @@ def test_the_export_wrapper_of_transformers_keeps_its_cache_in_the_program():
 
 def test_a_padded_batch_with_eager_attention_returns_the_models_own_output_type(tmp_path):
     model = random_model("llama", attn_implementation="eager", use_cache=False, num_hidden_layers=1)
-    dims = {0: Dim("batch", max=4), 1: Dim("length", max=16)}
+    dims = {0: Dim("batch", max=4), 1: Dim.DYNAMIC(max=16)}
     args = torch.zeros(2, 5).long(), torch.ones(2, 5).long()
     program = trt.compile(model, args, (dims, dims), require_full=True)
     ids, mask = torch.randint(100, (3, 9)), torch.arange(9) >= torch.tensor([[0], [2], [5]])

@@ -1,6 +1,7 @@
 """Turns an exported program into a graph of ATen ops that mutates nothing."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,10 +17,9 @@ aten = torch.ops.aten
 
 def lower(exported: ExportedProgram, extra: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
     """Decomposes every op that has no converter. Mutations become outputs."""
-    table = torch.export.default_decompositions()
-    for op in CONVERTERS:
-        if op in table:
-            del table[op]
+    targets = (node.target for node in exported.graph.nodes)
+    custom = frozenset(op for op in targets if getattr(op, "namespace", "aten") != "aten")
+    table = {op: function for op, function in _defaults(custom).items() if op not in CONVERTERS}
     with _restored(exported), warnings.catch_warnings():
         _redirect(exported.graph, extra)
         _prefer_buffers(exported)
@@ -31,6 +31,12 @@ def lower(exported: ExportedProgram, extra: Mapping[Any, Callable[..., Any]]) ->
         graph.erase_node(node)  # the inputs' types are checked on every call, and fix the rest
     graph.eliminate_dead_code()
     return lowered
+
+
+@functools.lru_cache(maxsize=1)
+def _defaults(custom_ops: frozenset[Any]) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's table. Making it visits every op, so it is made again only for other custom ops."""
+    return torch.export.default_decompositions().materialize()
 
 
 @contextlib.contextmanager
