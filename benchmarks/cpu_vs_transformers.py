@@ -1,6 +1,6 @@
 """Output tokens a second on the CPU: tokenjet against transformers' `generate`, in one process.
 
-    python benchmarks/cpu_vs_transformers.py [--dtype bfloat16] [--rounds 3]
+    python benchmarks/cpu_vs_transformers.py [--dtype bfloat16] [--batch-rounds 1]
 
 Both decode the same prompts greedily, ignoring EOS, and the time includes the prompts. The
 engines take turns, and each keeps its best round. transformers runs one left-padded batch, and
@@ -68,17 +68,13 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--workload", choices=["single", "batch"], help="only this one")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--cpu-time", action="store_true", help="use one thread's CPU time, for a busy machine"
-    )
+    parser.add_argument("--single-rounds", type=int, default=7)
+    parser.add_argument("--batch-rounds", type=int, default=3)
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, but is {args.rounds}")
-
-    clock = time.process_time if args.cpu_time else time.perf_counter
-    if args.cpu_time:
-        torch.set_num_threads(1)
+    rounds = {"single": args.single_rounds, "batch": args.batch_rounds}
+    for name, count in rounds.items():
+        if count < 1:
+            parser.error(f"--{name}-rounds must be at least 1, but is {count}")
 
     # With the prefix cache on, later rounds would skip their prompts.
     llm = LLM(args.model, device="cpu", dtype=args.dtype, enable_prefix_caching=False)
@@ -102,11 +98,11 @@ def main() -> None:
         tokens = sum(r.output_tokens for r in requests)
         rates: dict[str, list[float]] = {engine: [] for engine in engines}
         answers = {}
-        for _ in range(args.rounds):
+        for _ in range(rounds[name]):
             for engine, run in engines.items():
-                started = clock()
+                started = time.perf_counter()
                 answers[engine] = run(requests)
-                rates[engine].append(tokens / (clock() - started))
+                rates[engine].append(tokens / (time.perf_counter() - started))
                 assert sum(map(len, answers[engine])) == tokens, f"{engine} stopped early"
         for engine, found in rates.items():
             each = ", ".join(f"{rate:.1f}" for rate in found)

@@ -54,7 +54,7 @@ def test_every_matmul_tactic_matches_float64(monkeypatch, rows, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [0, 1, 4, 9, 40])
-@pytest.mark.parametrize(("outputs", "gated"), [(512, True), (518, True), (515, False)])
+@pytest.mark.parametrize(("outputs", "gated"), [(512, True), (518, True), (775, False)])
 def test_linear(outputs, gated, rows, dtype):
     x, w, _, _, bias, *_ = cases.gemm_args(rows, outputs, 136, dtype)
     check(Call.of(linear.linear, None, x, w, None if gated else bias, gated))

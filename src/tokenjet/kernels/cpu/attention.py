@@ -18,8 +18,8 @@ from tokenjet.kernels.launch import cdiv
 from tokenjet.kernels.quantize import FP8, emit
 
 # In elements of keys and values.
-_BATCH_ELEMENTS = 1 << 20  # what is gathered at once should still be in the cache when it is used
-_CALL_ELEMENTS = 1 << 16  # padding that costs as much as starting another batch
+_BATCH_ELEMENTS = 1 << 21  # what is gathered at once should still be in the cache when it is used
+_CALL_ELEMENTS = 1 << 18  # padding that costs as much as starting another batch
 
 
 def _runs(counts: list[int], token_elements: int) -> Iterator[slice]:
@@ -40,13 +40,15 @@ def _runs(counts: list[int], token_elements: int) -> Iterator[slice]:
 class _Batch(NamedTuple):
     sequences: slice
     cells: Tensor  # the head-sized rows of the cache to read, in the order of `shape`
-    shape: tuple[int, ...]  # [2, sequences, kv_heads, keys, size]
+    shape: tuple[int, ...]  # [2, sequences, kv_heads, keys, size]; with `bags`, the keys' half
     mask: Tensor | None  # to add to the logits, if some keys are padding
+    bags: Tensor | None  # [sequences · heads, keys]: the cells of each query head's values
 
 
 @lru_cache(maxsize=4)
 def _plan(
-    lengths: tuple[int, ...], blocks: bytes, window: int, cache_shape: torch.Size
+    lengths: tuple[int, ...], blocks: bytes, window: int, cache_shape: torch.Size, group: int,
+    is_float32: bool,
 ) -> list[_Batch]:
     """What to gather, given the sequences' int32 tables. A step's layers all ask the same."""
     _, kv_heads, _, block_size, size = cache_shape
@@ -64,8 +66,30 @@ def _plan(
         places, offsets = np.divmod(positions.clip(min=0), block_size)
         starts = np.take_along_axis(pages[run], places, 1) + offsets
         index = starts[:, None] + planes[:, None, :, None]
-        batches.append(_Batch(run, torch.from_numpy(index.ravel()), (*index.shape, size), mask))
+        bags = None
+        if is_float32 and len(starts) > 1:  # values need no widening, so they are summed in place
+            bags = torch.from_numpy(index[1].repeat(group, 1).reshape(-1, index.shape[-1]))
+            index = index[0]
+        cells = torch.from_numpy(index.ravel())
+        batches.append(_Batch(run, cells, (*index.shape, size), mask, bags))
     return batches
+
+
+def _by_head(x: Tensor, rows: slice, kv_heads: int, group: int, size: int) -> Tensor:
+    """The query heads of these rows as `[rows, kv_heads, group, size]`, in one call."""
+    stride, shape = x.stride(0), (rows.stop - rows.start, kv_heads, group, size)
+    first = x.storage_offset() + rows.start * stride
+    return x.as_strided(shape, (stride, group * size, size, 1), first)
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
+    logits = q @ k.mT
+    if mask is not None:
+        logits += mask
+    if sinks is None:
+        return logits.softmax(-1)
+    extra = sinks.view(q.shape[1], -1, 1).expand(len(q), -1, -1, -1)
+    return torch.cat((logits, extra), -1).softmax(-1)[..., :-1]
 
 
 @decode_attention.register_kernel("cpu")
@@ -75,26 +99,28 @@ def decode_attention_cpu(
     span: Tensor, splits: int,
 ) -> None:
     _, kv_heads, _, block_size, size = shape = cache.shape
-    width, ends = out.shape[1], tuple(lengths.tolist())
+    group, ends = out.shape[1] // (kv_heads * size), tuple(lengths.tolist())
     if not any(ends):
         return
     if cache.dtype != FP8:
         k_scale = v_scale = 1.0
-    scale, blocks = k_scale / math.sqrt(size), tables.numpy()[:, : cdiv(max(ends), block_size)]
-    blocks = blocks[rows.numpy()].astype(np.int32, copy=False)
-    for run, cells, kv_shape, mask in _plan(ends, blocks.tobytes(), window, shape):
-        k, v = widen(cache.view(-1, size).index_select(0, cells)).view(kv_shape).unbind()
+    scale, which = k_scale / math.sqrt(size), rows.tolist()[0] if len(ends) == 1 else rows.numpy()
+    blocks = tables.numpy()[which, : cdiv(max(ends), block_size)].astype(np.int32, copy=False)
+    plan = _plan(ends, blocks.tobytes(), window, shape, group, cache.dtype == torch.float32)
+    flat = cache.view(-1, size)
+    for run, cells, gathered_shape, mask, bags in plan:
+        gathered = widen(flat.index_select(0, cells)).view(gathered_shape)
         # A KV head's query heads stand in for positions, so its keys are read once.
-        q = widen(qkv[run, :width]).view(kv_shape[1], kv_heads, -1, size)
-        if sinks is None:
-            y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        q = widen(_by_head(qkv, run, kv_heads, group, size))
+        if bags is not None:
+            weights = _weights(q * scale, gathered, mask, sinks).reshape(bags.shape)
+            y = F.embedding_bag(bags, flat, mode="sum", per_sample_weights=weights).view(q.shape)
+        elif sinks is not None:
+            y = _weights(q * scale, gathered[0], mask, sinks) @ gathered[1]
         else:
-            logits = q * scale @ k.mT
-            if mask is not None:
-                logits += mask
-            extra = sinks.view(kv_heads, -1, 1).expand(len(q), -1, -1, -1)
-            y = torch.cat((logits, extra), -1).softmax(-1)[..., :-1] @ v
-        _store(out[run], y.reshape(-1, width), v_scale, out_scale)
+            k, v = gathered.unbind()
+            y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        _store(_by_head(out, run, kv_heads, group, size), y, v_scale, out_scale)
 
 
 @prefill_attention.register_kernel("cpu")

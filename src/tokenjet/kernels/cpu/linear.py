@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenjet.kernels.cpu.matmul import MATMUL, widened_product
+from tokenjet.kernels.cpu.matmul import product, widened_product
 from tokenjet.kernels.cpu.widen import widen
 from tokenjet.kernels.linear import fp8_linear, fp8_linear_into, linear, linear_into
 from tokenjet.kernels.quantize import GROUP, emit
@@ -12,19 +12,21 @@ from tokenjet.kernels.quantize import GROUP, emit
 
 def _swiglu(y: Tensor) -> Tensor:
     """In float32. It may overwrite `y`."""
-    gate, up = widen(y).chunk(2, 1)
-    return F.silu(gate, inplace=True) * up
+    rows, width = y.shape
+    gate, up = widen(y).split_with_sizes((width // 2, width // 2), 1)
+    F.silu(gate, inplace=True)
+    return gate.mul_(up) if rows == 1 else gate * up
 
 
 @linear.register_kernel("cpu")
 def linear_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    y = MATMUL(x, weight, bias)
-    return _swiglu(y).to(y.dtype) if gated else y
+    y = product(x, weight, bias)
+    return _swiglu(y).type_as(y) if gated else y
 
 
 @linear_into.register_kernel("cpu")
 def linear_into_cpu(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    out.copy_(MATMUL(x, weight, bias))
+    out.copy_(product(x, weight, bias))
 
 
 @fp8_linear.register_kernel("cpu")

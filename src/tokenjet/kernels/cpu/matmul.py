@@ -1,6 +1,7 @@
 """`x [M, K]` times `w [N, K]` transposed, by whichever tactic suits the CPU and the size."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from tokenjet.kernels.cpu.widen import widen
 from tokenjet.ops import Tactic, Tunable
 
 _SLAB_ROWS = 16
+_FLIPPED_OUTPUTS = range(513, 768)  # where oneDNN is slower for each weight than on either side
 _WIDENED_PER_THREAD = 1 << 19  # elements: few enough to be multiplied before they leave the cache
 _SMALL = 1 << 16  # elements of a weight, below which only the cost of the call counts
 _HAS_MKL = torch.backends.mkl.is_available()
@@ -22,14 +24,19 @@ def _has_arithmetic(name: str) -> bool:
 
 
 _NATIVE = {torch.bfloat16: _has_arithmetic("bf16"), torch.float16: _has_arithmetic("fp16")}
+_EMULATED = {dtype for dtype, native in _NATIVE.items() if not native}
 
 
 def _plain(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, w, bias)
 
 
-def _transposed(y: Tensor, bias: Tensor | None) -> Tensor:
-    y = y.t().contiguous()
+def _transposed(y: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+    """The first `rows` columns of contiguous `y`, as rows."""
+    (N, M), count = y.shape, y.numel()
+    if count:  # shuffling a pixel's channels is a transpose, and unlike `contiguous` is vectorized
+        y = torch.channel_shuffle(y.as_strided((1, count, 1, 1), (count, 1, count, count)), N)
+    y = y.view(M, N)[:rows]
     return y if bias is None else y.add_(bias)
 
 
@@ -39,18 +46,32 @@ def _slabs(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     count = N // _SLAB_ROWS
     if M > 1:
         y = torch.bmm(w.view(count, -1, K), x.t().expand(count, K, M))
-        return _transposed(y.view(N, M), bias)
+        return _transposed(y.view(N, M), M, bias)
     slabs = w.as_strided((count, K, _SLAB_ROWS), (_SLAB_ROWS * K, 1, K))
     y = torch.bmm(x.expand(count, M, K), slabs).view(M, N)
     return y if bias is None else y.add_(bias)
 
 
+@lru_cache(maxsize=128)
+def _padded_order(rows: int) -> Tensor:
+    return torch.arange(rows + -rows % 8, device="cpu").clamp_(max=rows - 1)
+
+
+def _padded(x: Tensor) -> Tensor:
+    """`x` with its last row repeated up to a multiple of 8, since whole vectors are faster."""
+    rows = x.shape[0]
+    return x.index_select(0, _padded_order(rows)) if rows % 8 else x.contiguous()
+
+
+def _flipped(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few rows of `x`, MKL is faster with the weights on the left."""
+    return _transposed(torch.mm(w, _padded(x).t()), x.shape[0], bias)
+
+
 def _streamed(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN repacks its second operand on each call, so let that be the small one."""
-    rows = x.shape[0]
-    x = F.pad(x, (0, 0, 0, -rows % 8)) if rows % 8 else x.contiguous()  # whole vectors are faster
-    y = torch.ops.mkldnn._linear_pointwise(w, x, None, "none", [], "")
-    return _transposed(y[:, :rows], bias)
+    y = torch.ops.mkldnn._linear_pointwise(w, _padded(x), None, "none", [], "")
+    return _transposed(y, x.shape[0], bias)
 
 
 def widened_product(x: Tensor, w: Tensor, scales: Tensor | None) -> Tensor:
@@ -88,13 +109,18 @@ def _default(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
         return "plain"
     if _HAS_MKL and rows <= 4 and _slabs_take(x, w, bias):
         return "slabs"
-    return "streamed" if _HAS_MKL and 4 < rows <= 64 and _streamed_takes(x, w, bias) else "plain"
+    if not (_HAS_MKL and 4 < rows <= 64):
+        return "plain"
+    if w.shape[0] in _FLIPPED_OUTPUTS:
+        return "flipped"
+    return "streamed" if _streamed_takes(x, w, bias) else "plain"
 
 
 _TACTICS = [
     Tactic("plain", _plain),
     Tactic("slabs", _slabs, _slabs_take),
     Tactic("streamed", _streamed, _streamed_takes),
+    Tactic("flipped", _flipped, lambda x, w, bias: x.dtype not in _EMULATED),
     Tactic("widened", _widened, lambda x, w, bias: x.dtype in _NATIVE),
 ]
 _BY_NAME = {tactic.name: tactic for tactic in _TACTICS}
@@ -103,3 +129,10 @@ MATMUL = Tunable(
     "tokenjet::cpu_matmul", reference=_plain, tactics=_TACTICS, dynamic={0: 0},
     buckets=(1, 2, 4, 8, 16, 32, 64, 256), default=_default, weights=(1,),
 )
+
+
+def product(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """`MATMUL`, less the cost of choosing where there is no contest."""
+    if x.dtype in _EMULATED and x.shape[0] == 1:  # only `F.linear` widens in registers
+        return F.linear(x, w, bias)
+    return MATMUL(x, w, bias)

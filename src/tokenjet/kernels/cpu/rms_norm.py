@@ -1,8 +1,10 @@
 """RMSNorm on the CPU, where a single row costs what its calls to PyTorch cost."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tokenjet.kernels.cpu.widen import widen
 from tokenjet.kernels.rms_norm import rms_norm
 
 _ZERO = torch.zeros((), device="cpu")
@@ -13,9 +15,14 @@ def rms_norm_cpu(
     x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor | None
 ) -> Tensor:
     rows, width = x.shape
-    if rows != 1 or scale is not None or weight.dtype != x.dtype:
+    if scale is not None or weight.dtype != x.dtype:
         return rms_norm.reference(x, delta, weight, eps, scale)
     if delta is not None:
         x.add_(delta)
-    mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / width + eps
+    wide = widen(x)
+    if rows != 1:
+        norms = torch.linalg.vector_norm(wide, dim=1, keepdim=True)
+        return (wide * norms.square_().div_(width).add_(eps).rsqrt_()).mul_(weight).type_as(x)
+    values = wide.numpy()
+    mean_square = float(np.vdot(values, values)) / width + eps
     return torch.addcmul(_ZERO, x, weight, value=mean_square**-0.5 if mean_square else 0.0)

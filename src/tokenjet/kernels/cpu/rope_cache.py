@@ -1,5 +1,7 @@
 """RoPE and the KV write on the CPU, in NumPy, whose calls cost a fraction of PyTorch's."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,7 +10,17 @@ from tokenjet.kernels.cpu.widen import widen
 from tokenjet.kernels.quantize import FP8, FP8_MAX
 from tokenjet.kernels.rope_cache import rope_cache
 
-_SIGNS = np.array([[-1], [1]], np.float32)
+_FEW_TOKENS = 64  # up to here, factors repeated for each head still fit in the cache
+
+
+@lru_cache(maxsize=2)
+def _factors(angles: bytes, size: int, heads: int) -> tuple[np.ndarray, np.ndarray]:
+    """What multiplies a head, and its swapped halves. A step's layers all ask the same.
+
+    Both are `[tokens, heads, size]`, since NumPy is slow to broadcast over short rows.
+    """
+    cos, sin = np.split(np.frombuffer(angles, np.float32).reshape(-1, 1, size), 2, 2)
+    return np.tile(cos, (1, heads, 2)), np.tile(np.concatenate((-sin, sin), 2), (1, heads, 1))
 
 
 @rope_cache.register_kernel("cpu")
@@ -31,11 +43,12 @@ def rope_cache_cpu(
         turned /= np.sqrt(np.einsum("ths,ths->th", turned, turned) / size + eps)[..., None]
         turned[:, :first_k] *= q_norm.float().numpy()
         turned[:, first_k:] *= k_norm.float().numpy()
-    halves = turned.reshape(tokens, -1, 2, size // 2)
-    angles = cos_sin.numpy().take(positions.numpy(), 0).reshape(tokens, 1, 2, -1)
-    crossed = halves[:, :, ::-1] * (angles[:, :, 1:] * _SIGNS)
-    halves *= angles[:, :, :1]
-    halves += crossed
+    angles = cos_sin.numpy()[positions.tolist()[0] if tokens == 1 else positions.numpy()]
+    cos, sin = _factors(angles.tobytes(), size, first_k + kv_heads if tokens <= _FEW_TOKENS else 1)
+    crossed = turned.reshape(tokens, -1, 2, size // 2)[:, :, ::-1].copy().reshape(turned.shape)
+    crossed *= sin
+    turned *= cos
+    turned += crossed
 
     kept = qkv
     if cache.dtype == FP8:
@@ -44,8 +57,16 @@ def rope_cache_cpu(
         kv.copy_(widen(kept))
     if wide is not qkv:
         qkv.copy_(wide)
+    if tokens == 1:
+        block, offset = divmod(where[0], block_size)
+        shape, strides = (kv_heads, 2, size), cache.stride()
+        cell = cache.storage_offset() + block * strides[0] + offset * strides[3]
+        first = kept.storage_offset() + kept.numel() - 2 * kv_heads * size
+        source = kept.as_strided(shape, (size, kv_heads * size, 1), first)
+        cache.as_strided(shape, (strides[1], strides[2], 1), cell).copy_(source)
+        return
     # As bytes, since NumPy has neither bfloat16 nor FP8.
     pages = cache.view(torch.uint8).numpy()
     new = kept.view(torch.uint8).numpy().reshape(tokens, -1, kv_heads, pages.shape[-1])[:, -2:]
-    blocks, offsets = divmod(where[0] if tokens == 1 else slots.numpy(), block_size)
+    blocks, offsets = divmod(slots.numpy(), block_size)
     pages[blocks, :, :, offsets] = new.swapaxes(1, 2)
