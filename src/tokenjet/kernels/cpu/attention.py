@@ -1,6 +1,7 @@
 """Paged attention on the CPU: decodes in batches of like length, and fresh prompts in place."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -37,41 +38,83 @@ def _runs(counts: list[int], token_elements: int) -> Iterator[slice]:
         yield slice(first, len(counts))
 
 
-class _Batch(NamedTuple):
+class _Gathered(NamedTuple):
+    """Sequences whose keys and values are copied out of the cache, and widened."""
+
     sequences: slice
     cells: Tensor  # the head-sized rows of the cache to read, in the order of `shape`
-    shape: tuple[int, ...]  # [2, sequences, kv_heads, keys, size]; with `bags`, the keys' half
+    shape: tuple[int, ...]  # [2, sequences, kv_heads, keys, size]
     mask: Tensor | None  # to add to the logits, if some keys are padding
-    bags: Tensor | None  # [sequences · heads, keys]: the cells of each query head's values
+
+    def attend(self, q: Tensor, flat: Tensor, sinks: Tensor | None, scale: float) -> Tensor:
+        # A KV head's query heads stand in for positions, so its keys are read once.
+        k, v = widen(flat.index_select(0, self.cells)).view(self.shape).unbind()
+        if sinks is None:
+            return F.scaled_dot_product_attention(q, k, v, self.mask, scale=scale)
+        logits = q * scale @ k.mT
+        return _softmax(logits if self.mask is None else logits + self.mask, sinks) @ v
+
+
+class _InPlace(NamedTuple):
+    """Sequences in a float32 cache, which sparse products read where it lies."""
+
+    sequences: slice
+    keys: Tensor  # CSR [sequences · heads, cells]: the mask's term for each query head's keys
+    values: Tensor  # the cells of their values
+    starts: Tensor  # of each query head in `values`
+
+    def attend(self, q: Tensor, flat: Tensor, sinks: Tensor | None, scale: float) -> Tensor:
+        logits = torch.sparse.sampled_addmm(self.keys, q.flatten(0, 2), flat.t(), alpha=scale)
+        weights = _softmax(logits.values().view(*q.shape[:3], -1), sinks).flatten()
+        y = torch.embedding_bag(flat, self.values, self.starts, per_sample_weights=weights)[0]
+        return y.view(q.shape)
+
+
+def _softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return logits.softmax(-1)
+    extra = sinks.view(logits.shape[1], -1, 1).expand(len(logits), -1, -1, -1)
+    return torch.cat((logits, extra), -1).softmax(-1)[..., :-1]
+
+
+def _in_place(run: slice, index: np.ndarray, mask: Tensor, group: int, cells: int) -> _InPlace:
+    keys, values = torch.from_numpy(index.repeat(group, 2)).flatten(1)
+    bounds = torch.arange(0, len(keys) + 1, index.shape[-1], device="cpu")
+    terms = mask.expand(-1, index.shape[2], group, -1).flatten()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        # Its columns are unsorted and may repeat. The CPU's product takes each entry on its own.
+        pattern = torch.sparse_csr_tensor(
+            bounds, keys, terms, (len(bounds) - 1, cells), device="cpu", check_invariants=False
+        )
+    return _InPlace(run, pattern, values, bounds[:-1])
 
 
 @lru_cache(maxsize=4)
 def _plan(
     lengths: tuple[int, ...], blocks: bytes, window: int, cache_shape: torch.Size, group: int,
     is_float32: bool,
-) -> list[_Batch]:
-    """What to gather, given the sequences' int32 tables. A step's layers all ask the same."""
-    _, kv_heads, _, block_size, size = cache_shape
+) -> list[_Gathered | _InPlace]:
+    """What to read, given the sequences' int32 tables. A step's layers all ask the same."""
+    num_blocks, kv_heads, _, block_size, size = cache_shape
     page = kv_heads * 2 * block_size
     pages = np.frombuffer(blocks, np.int32).reshape(len(lengths), -1).astype(np.int64) * page
     planes = np.arange(0, page, block_size).reshape(kv_heads, 2).T
     counts = [min(length, window or length) for length in lengths]
-    batches = []
-    for run in _runs(counts, 2 * kv_heads * size):
+    batches: list[_Gathered | _InPlace] = []
+    # Keys that are not copied cost about a quarter as much.
+    for run in _runs(counts, 2 * kv_heads * size // (4 if is_float32 else 1)):
         positions = np.array(lengths[run])[:, None] + np.arange(-counts[run.start], 0)
-        mask = None
-        if positions.min() < 0:
-            mask = torch.from_numpy(np.where(positions < 0, -np.inf, 0)[:, None, None]).float()
+        mask = torch.from_numpy(np.where(positions < 0, -np.inf, 0)[:, None, None]).float()
         # Short sequences are padded with their own first key: the rest of the cache may be NaN.
         places, offsets = np.divmod(positions.clip(min=0), block_size)
         starts = np.take_along_axis(pages[run], places, 1) + offsets
         index = starts[:, None] + planes[:, None, :, None]
-        bags = None
-        if is_float32 and len(starts) > 1:  # values need no widening, so they are summed in place
-            bags = torch.from_numpy(index[1].repeat(group, 1).reshape(-1, index.shape[-1]))
-            index = index[0]
-        cells = torch.from_numpy(index.ravel())
-        batches.append(_Batch(run, cells, (*index.shape, size), mask, bags))
+        if is_float32 and len(starts) > 1:
+            batches.append(_in_place(run, index, mask, group, num_blocks * page))
+        else:
+            cells, shape = torch.from_numpy(index.ravel()), (*index.shape, size)
+            batches.append(_Gathered(run, cells, shape, mask if positions.min() < 0 else None))
     return batches
 
 
@@ -80,16 +123,6 @@ def _by_head(x: Tensor, rows: slice, kv_heads: int, group: int, size: int) -> Te
     stride, shape = x.stride(0), (rows.stop - rows.start, kv_heads, group, size)
     first = x.storage_offset() + rows.start * stride
     return x.as_strided(shape, (stride, group * size, size, 1), first)
-
-
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
-    logits = q @ k.mT
-    if mask is not None:
-        logits += mask
-    if sinks is None:
-        return logits.softmax(-1)
-    extra = sinks.view(q.shape[1], -1, 1).expand(len(q), -1, -1, -1)
-    return torch.cat((logits, extra), -1).softmax(-1)[..., :-1]
 
 
 @decode_attention.register_kernel("cpu")
@@ -108,19 +141,10 @@ def decode_attention_cpu(
     blocks = tables.numpy()[which, : cdiv(max(ends), block_size)].astype(np.int32, copy=False)
     plan = _plan(ends, blocks.tobytes(), window, shape, group, cache.dtype == torch.float32)
     flat = cache.view(-1, size)
-    for run, cells, gathered_shape, mask, bags in plan:
-        gathered = widen(flat.index_select(0, cells)).view(gathered_shape)
-        # A KV head's query heads stand in for positions, so its keys are read once.
-        q = widen(_by_head(qkv, run, kv_heads, group, size))
-        if bags is not None:
-            weights = _weights(q * scale, gathered, mask, sinks).reshape(bags.shape)
-            y = F.embedding_bag(bags, flat, mode="sum", per_sample_weights=weights).view(q.shape)
-        elif sinks is not None:
-            y = _weights(q * scale, gathered[0], mask, sinks) @ gathered[1]
-        else:
-            k, v = gathered.unbind()
-            y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-        _store(_by_head(out, run, kv_heads, group, size), y, v_scale, out_scale)
+    for batch in plan:
+        q = widen(_by_head(qkv, batch.sequences, kv_heads, group, size))
+        y = batch.attend(q, flat, sinks, scale)
+        _store(_by_head(out, batch.sequences, kv_heads, group, size), y, v_scale, out_scale)
 
 
 @prefill_attention.register_kernel("cpu")

@@ -14,6 +14,7 @@ _SLAB_ROWS = 16
 _FLIPPED_OUTPUTS = range(513, 768)  # where oneDNN is slower for each weight than on either side
 _WIDENED_PER_THREAD = 1 << 19  # elements: few enough to be multiplied before they leave the cache
 _SMALL = 1 << 16  # elements of a weight, below which only the cost of the call counts
+_REPACKED_IN_CACHE = 400_000  # elements of a weight, below which repacking it costs little
 _HAS_MKL = torch.backends.mkl.is_available()
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -68,6 +69,10 @@ def _flipped(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     return _transposed(torch.mm(w, _padded(x).t()), x.shape[0], bias)
 
 
+def _onednn(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), w, bias, "none", [], "")
+
+
 def _streamed(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN repacks its second operand on each call, so let that be the small one."""
     y = torch.ops.mkldnn._linear_pointwise(w, _padded(x), None, "none", [], "")
@@ -95,7 +100,7 @@ def _slabs_take(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
     return w.shape[0] % _SLAB_ROWS == 0 and w.is_contiguous() and x.shape[0] <= 64
 
 
-def _streamed_takes(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
+def _onednn_takes(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
     return _HAS_ONEDNN and _NATIVE.get(x.dtype, x.dtype == torch.float32) and w.is_contiguous()
 
 
@@ -109,17 +114,18 @@ def _default(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
         return "plain"
     if _HAS_MKL and rows <= 4 and _slabs_take(x, w, bias):
         return "slabs"
-    if not (_HAS_MKL and 4 < rows <= 64):
+    if not (_HAS_MKL and rows > 4 and _onednn_takes(x, w, bias)):
         return "plain"
-    if w.shape[0] in _FLIPPED_OUTPUTS:
-        return "flipped"
-    return "streamed" if _streamed_takes(x, w, bias) else "plain"
+    if rows > 64 or w.numel() < _REPACKED_IN_CACHE:
+        return "onednn"
+    return "flipped" if w.shape[0] in _FLIPPED_OUTPUTS else "streamed"
 
 
 _TACTICS = [
     Tactic("plain", _plain),
     Tactic("slabs", _slabs, _slabs_take),
-    Tactic("streamed", _streamed, _streamed_takes),
+    Tactic("onednn", _onednn, _onednn_takes),
+    Tactic("streamed", _streamed, _onednn_takes),
     Tactic("flipped", _flipped, lambda x, w, bias: x.dtype not in _EMULATED),
     Tactic("widened", _widened, lambda x, w, bias: x.dtype in _NATIVE),
 ]

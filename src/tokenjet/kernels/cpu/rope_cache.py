@@ -1,4 +1,4 @@
-"""RoPE and the KV write on the CPU, in NumPy, whose calls cost a fraction of PyTorch's."""
+"""RoPE and the KV write on the CPU, mostly in NumPy, whose calls cost less than PyTorch's."""
 
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from tokenjet.kernels.cpu.widen import widen
 from tokenjet.kernels.quantize import FP8, FP8_MAX
 from tokenjet.kernels.rope_cache import rope_cache
 
-_FEW_TOKENS = 64  # up to here, factors repeated for each head still fit in the cache
+_FEW_TOKENS = 8  # past this, PyTorch's threads and vectors are worth its calls
 
 
 @lru_cache(maxsize=2)
@@ -21,6 +21,23 @@ def _factors(angles: bytes, size: int, heads: int) -> tuple[np.ndarray, np.ndarr
     """
     cos, sin = np.split(np.frombuffer(angles, np.float32).reshape(-1, 1, size), 2, 2)
     return np.tile(cos, (1, heads, 2)), np.tile(np.concatenate((-sin, sin), 2), (1, heads, 1))
+
+
+def _turn_few(heads: np.ndarray, angles: np.ndarray) -> None:
+    tokens, count, size = heads.shape
+    cos, sin = _factors(angles.tobytes(), size, count)
+    crossed = heads.reshape(tokens, -1, 2, size // 2)[:, :, ::-1].copy().reshape(heads.shape)
+    crossed *= sin
+    heads *= cos
+    heads += crossed
+
+
+def _turn_many(heads: np.ndarray, angles: np.ndarray) -> None:
+    low, high = torch.from_numpy(heads).chunk(2, 2)
+    cos, sin = torch.from_numpy(angles[:, None]).chunk(2, 2)
+    carried = low * sin
+    low.mul_(cos).addcmul_(high, sin, value=-1)
+    torch.addcmul(carried, high, cos, out=high)
 
 
 @rope_cache.register_kernel("cpu")
@@ -44,11 +61,7 @@ def rope_cache_cpu(
         turned[:, :first_k] *= q_norm.float().numpy()
         turned[:, first_k:] *= k_norm.float().numpy()
     angles = cos_sin.numpy()[positions.tolist()[0] if tokens == 1 else positions.numpy()]
-    cos, sin = _factors(angles.tobytes(), size, first_k + kv_heads if tokens <= _FEW_TOKENS else 1)
-    crossed = turned.reshape(tokens, -1, 2, size // 2)[:, :, ::-1].copy().reshape(turned.shape)
-    crossed *= sin
-    turned *= cos
-    turned += crossed
+    (_turn_few if tokens <= _FEW_TOKENS else _turn_many)(turned, angles)
 
     kept = qkv
     if cache.dtype == FP8:
