@@ -128,7 +128,7 @@ ROWS = [OneRow(*sizes) for sizes in (
     (4, 4096, 8), (8, 4096, 8), (2, 4096, 4), (4, 2048, 4), (8, 2048, 4), (2, 8192, 8),
 )]
 # Tokens, weight rows, bytes of K, stages, splits and warps.
-_BY_TMA = [Tiled(*sizes) for sizes in (
+_BY_TMA: tuple[tuple[Any, ...], ...] = (
     *((tokens, *rest) for tokens in (16, 32) for rest in (
         (64, 512, 4), (64, 512, 4, 1, 8), (64, 256, 8), (64, 256, 4), (128, 256, 5),
         (128, 256, 5, 1, 8), (64, 256, 8, 2),
@@ -136,8 +136,8 @@ _BY_TMA = [Tiled(*sizes) for sizes in (
     (64, 64, 256, 6), (64, 64, 128, 6), (64, 128, 256, 4), (64, 128, 128, 4), (64, 64, 256, 5, 2),
     (128, 64, 256, 4), (128, 128, 128, 3), (128, 128, 128, 6, 1, 8), (128, 256, 128, 4, 1, 8),
     (128, 64, 256, 4, 2), (256, 128, 128, 4, 1, 8),
-)]
-TILES = [replace(tile, tma=True) for tile in _BY_TMA] + [
+)
+TILES = [replace(Tiled(*sizes), tma=True) for sizes in _BY_TMA] + [
     Tiled(tokens, *rest) for tokens in (16, 32) for rest in (
         (64, 512, 4), (64, 256, 5), (64, 256, 4), (128, 256, 4), (64, 256, 4, 2), (64, 256, 5, 2),
         (64, 512, 4, 2), (64, 128, 4, 4), (64, 256, 4, 4), (64, 256, 3, 8),

@@ -53,7 +53,8 @@ def pack(blocks: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     largest = exponents.max().int()
     scales = (exponents.int() + (254 - largest)).clamp(min=0).to(torch.uint8)
     scales = scales.view(2, tiles, 8, chunks, 2).permute(1, 3, 2, 0, 4)
-    gain = torch.exp2(largest.double() - 128).float()
+    # 2 ** (largest - 128) from its bits: on CUDA, `exp2` is compiled at its first use.
+    gain = ((largest.long() + (1023 - 128)) << 52).view(torch.float64).float()
     return words.reshape(tiles, chunks, 256), scales.reshape(tiles, chunks, 32), gain
 
 
@@ -69,7 +70,8 @@ def _values_by_word(device: torch.device) -> Tensor:
 def unpack(words: Tensor, scales: Tensor, gain: Tensor) -> Tensor:
     """One packed expert as float32 `[N, K]`, with K rounded up to 64."""
     tiles, chunks = words.shape[:2]
-    values = _values_by_word(words.device)[words.int() & 0xFFFF].view(tiles, chunks, 8, 4, 2, 2, 2, 4)
+    values = _values_by_word(words.device)[words.int() & 0xFFFF]
+    values = values.view(tiles, chunks, 8, 4, 2, 2, 2, 4)
     factors = torch.exp2(scales.float() - 253).view(tiles, chunks, 8, 1, 2, 2, 1, 1) * gain
     return (values * factors).permute(4, 0, 2, 1, 5, 7, 3, 6).reshape(tiles * 16, chunks * 64)
 
