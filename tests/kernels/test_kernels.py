@@ -44,7 +44,7 @@ def every_call():
 
 
 def test_the_cases_reach_every_op_of_the_package():
-    defined = {op for op in ops.registered_ops() if ".kernels." in op.reference.__module__}
+    defined = {op for op in ops.registered_ops() if ".kernels." in str(op.reference.__module__)}
     assert {op for op, _ in every_call()} == defined
 
 

@@ -39,7 +39,7 @@ def interpreted(monkeypatch):
     swapped = [
         (op, dict(op._kernels))
         for op in ops.registered_ops()
-        if ".kernels." in op.reference.__module__
+        if ".kernels." in str(op.reference.__module__)
     ]
     for op, kernels in swapped:
         op.register_kernel("cpu", kernels["cuda"])
