@@ -1,42 +1,110 @@
 """Sums the rows that share a key, without the scatter-add that TensorRT for RTX lacks.
 
-The rows are sorted by key. Round r adds to each the row 2^r places before it, if that has the same
-key, so after log2(N) rounds the last row of each group holds the group's total. No row is
-multiplied or subtracted: integers stay exact, and an `inf` stays in its own group.
+The rows are sorted by key and cut into blocks. A group's total is the sum of its rows in the block
+where it ends, and of what it carries in from the blocks before. Only the carries, one row for each
+block, are ever stored. No row is multiplied or subtracted: integers stay exact, and an `inf` stays
+in its own group. Sums are made, and returned, in `math_dtype`.
 """
 
 import torch
+from torch.utils._sympy.functions import FloorDiv
 
+from tokenjet.trt.converters.pointwise import math_dtype
 from tokenjet.trt.network import Network, Value
 from tokenjet.trt.sizes import Size
 
 # Up to this many keys, comparing all pairs sorts them in a few layers, with a table of at most
 # 16 MiB. Beyond it they get a radix sort, which takes more layers and linear memory.
 PAIRWISE_LIMIT = 2048
+# A total reads this many rows, and the carries take this many times less memory than the rows.
+BLOCK = 8
+_NOTHING = -0.0  # the one number whose addition changes no float, -0.0 included
 
 
 def sum_duplicates(net: Network, keys: Value, key_count: Size, rows: Value) -> Value:
     """For each of `rows` [N, ...], the sum of all rows with its key. 0 <= keys < key_count."""
-    (count,) = keys.shape
-    most = net.ranges.bounds(count)[1]
-    if most <= 1:
-        return rows
-    places = net.arange(count, torch.int32)
-    if most <= PAIRWISE_LIMIT:
-        order = _sort_pairwise(net, keys, places)
-    else:
-        order = _sort_by_bits(net, keys, places, net.ranges.bounds(key_count)[1])
-    first, last = _group_ends(net, net.take(keys, order), places)
+    if net.ranges.bounds(keys.shape[0])[1] <= 1:
+        return net.cast(rows, math_dtype(rows.dtype))
+    groups = _Groups(net, keys, key_count, rows, 0)
+    first, last = (_move(net, end, groups.order, onto=end) for end in (groups.first, groups.last))
+    return groups.total(first, last)
 
-    sums = net.take(rows, order)
-    for exponent in range((most - 1).bit_length()):
-        partner = net.binary("SUB", places, 1 << exponent)
-        alone = net.reshape(net.binary("LESS", partner, first), (count, *[1] * (rows.rank - 1)))
-        added = net.binary("SUM", net.take(sums, net.binary("MAX", partner, 0)), sums)
-        # The scatter moves nothing. It stops TensorRT from fusing the rounds into one kernel,
-        # whose code and build time would double with each.
-        sums = _move(net, net.where(alone, sums, added), places, onto=sums)
-    return net.take(sums, _move(net, last, order, onto=places))
+
+def sum_by_key(net: Network, keys: Value, key_count: Size, rows: Value, axis: int) -> Value:
+    """For each key below `key_count`, which is not 0, the sum of its rows along `axis`."""
+    if net.ranges.bounds(keys.shape[0])[0] == 0:  # a key without rows still reads one
+        keys = net.concat([keys, net.full([1], 0, keys.dtype)], 0)
+        blank = net.full([*rows.shape[:axis], 1, *rows.shape[axis + 1 :]], _NOTHING, rows.dtype)
+        rows = net.concat([rows, blank], axis)
+    groups = _Groups(net, keys, key_count, rows, axis)
+    first, last = (
+        _move(net, end, groups.keys, onto=net.full([key_count], absent, torch.int32))
+        for end, absent in ((groups.first, 1), (groups.last, 0))
+    )
+    return groups.total(first, last)
+
+
+class _Groups:
+    """Rows in the order of their keys. A place is a position in that order."""
+
+    def __init__(self, net: Network, keys: Value, key_count: Size, rows: Value, axis: int) -> None:
+        self._net, self._rows, self._axis = net, rows, axis
+        (count,) = keys.shape
+        self._most = net.ranges.bounds(count)[1]
+        places = net.arange(count, torch.int32)
+        if self._most <= PAIRWISE_LIMIT:
+            self.order = _sort_pairwise(net, keys, places)
+        else:
+            self.order = _sort_by_bits(net, keys, places, net.ranges.bounds(key_count)[1])
+        self.keys = net.take(keys, self.order)
+        self.first, self.last = _group_ends(net, self.keys, places)
+
+    def total(self, first: Value, last: Value) -> Value:
+        """The sums of whole groups, given their ends. Where first > last, the sum of no rows."""
+        net, sums = self._net, self._within_block(first, last)
+        if self._most <= BLOCK:
+            return sums
+        before = net.binary("SUB", net.binary("FLOOR_DIV", last, BLOCK), 1)
+        return self._add(sums, self._carries(), before, net.binary("FLOOR_DIV", first, BLOCK))
+
+    def _within_block(self, first: Value, last: Value) -> Value:
+        """The sums from `first` to `last`, of only the places in the block of `last`."""
+        net = self._net
+        block_start = net.binary("PROD", net.binary("FLOOR_DIV", last, BLOCK), BLOCK)
+        first = net.binary("MAX", first, block_start)
+        sums = net.cast(_NOTHING, math_dtype(self._rows.dtype))
+        for back in range(min(BLOCK, self._most)):
+            sums = self._add(sums, self._rows, net.binary("SUB", last, back), first, self.order)
+        return sums
+
+    def _carries(self) -> Value:
+        """For each block, the sum so far of the group that is at its end."""
+        net, (count,) = self._net, self.order.shape
+        blocks = net.arange(FloorDiv(count + BLOCK - 1, BLOCK), torch.int32)
+        ends = net.binary("SUM", net.binary("PROD", blocks, BLOCK), BLOCK - 1)
+        ends = net.binary("MIN", ends, count - 1)
+        first = net.take(self.first, ends)
+        sums, first_block = self._within_block(first, ends), net.binary("FLOOR_DIV", first, BLOCK)
+        swap = list(range(sums.rank))
+        swap[0], swap[self._axis] = self._axis, 0
+        # Round r adds the sum from 2^r blocks earlier, if the group had begun by then.
+        for exponent in range(((self._most - 1) // BLOCK).bit_length()):
+            added = self._add(sums, sums, net.binary("SUB", blocks, 1 << exponent), first_block)
+            # The scatter moves nothing. It stops TensorRT from fusing the rounds into one kernel,
+            # whose code and build time would double with each.
+            moved = _move(net, net.permute(added, swap), blocks, onto=net.permute(sums, swap))
+            sums = net.permute(moved, swap)
+        return sums
+
+    def _add(
+        self, sums: Value, rows: Value, at: Value, least: Value, order: Value | None = None
+    ) -> Value:
+        """`sums + rows[order][at]` where `at >= least`, and `sums` elsewhere."""
+        net, trailing = self._net, [1] * (rows.rank - 1 - self._axis)
+        skip = net.reshape(net.binary("LESS", at, least), (*at.shape, *trailing))
+        at = net.binary("MAX", at, 0)
+        picked = net.take(rows, at if order is None else net.take(order, at), self._axis)
+        return net.binary("SUM", sums, net.where(skip, _NOTHING, net.cast(picked, sums.dtype)))
 
 
 def _move(net: Network, rows: Value, to: Value, onto: Value) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenjet.trt.converters.duplicates import sum_duplicates
+from tokenjet.trt.converters.duplicates import BLOCK, sum_by_key, sum_duplicates
 from tokenjet.trt.converters.index import Layout, along
 from tokenjet.trt.converters.pointwise import math_dtype
 from tokenjet.trt.converters.shape import position, slice_start
@@ -16,6 +16,9 @@ from tokenjet.trt.registry import converter
 from tokenjet.trt.sizes import Size
 
 aten = torch.ops.aten
+
+# With an index for every so many slices, visiting each slice costs little more than a scatter.
+_DENSE_RATIO = 4
 
 
 def _convertible(out: Spec, x: Spec, indices: list[Spec | None], *_: Any) -> str | None:
@@ -49,11 +52,19 @@ def put(
 
     layout = Layout.of(x, indices)
     columns = layout.coordinates(net, x, indices)
+    values = net.with_rank(values, layout.rank)
+    count, slice_shape = math.prod(layout.grid), [x.shape[axis] for axis in layout.free]
+    if accumulate and len(columns) == 1:
+        fewest, most = net.ranges.bounds(x.shape[layout.grid_axis])
+        most_indices = net.ranges.bounds(count)[1]
+        # A single block's sum has no scatter in it, so TensorRT would fuse a chain of them into
+        # one kernel, whose build time multiplies with each.
+        if fewest and most <= _DENSE_RATIO * most_indices and most_indices > BLOCK:
+            return _add_densely(net, x, layout, net.reshape(columns[0], [count]), values)
+
+    values = net.expand(net.permute(values, layout.grid_first), (*layout.grid, *slice_shape))
+    values = net.reshape(values, (count, *slice_shape))
     points = _points(net, x, dict(zip(layout.indexed, columns, strict=True)))
-    slice_shape = [x.shape[axis] for axis in layout.free]
-    values = net.permute(net.with_rank(values, layout.rank), layout.grid_first)
-    values = net.expand(values, (*layout.grid, *slice_shape))
-    values = net.reshape(values, (points.shape[0], *slice_shape))
     if accumulate:
         # TensorRT's scatter only overwrites. So every duplicate writes its whole group's total,
         # and it does not matter which of them lands last.
@@ -61,8 +72,7 @@ def put(
         keys = columns[0]
         for column, size in zip(columns[1:], sizes[1:], strict=True):
             keys = net.binary("SUM", net.binary("PROD", keys, size), column)
-        values = net.cast(values, math_dtype(x.dtype))
-        keys = net.reshape(keys, keys.shape[:1])
+        keys = net.reshape(keys, [count])
         if len(columns) == 1:  # without `points`, which may be larger than the values
             (axis,) = layout.indexed
             old = net.permute(net.take(x, keys, axis), [axis, *layout.free])
@@ -70,6 +80,16 @@ def put(
             old = net.gather(x, points)
         values = net.binary("SUM", sum_duplicates(net, keys, math.prod(sizes), values), old)
     return net.scatter(x, points, net.cast(values, x.dtype))
+
+
+def _add_densely(net: Network, x: Value, layout: Layout, keys: Value, values: Value) -> Value:
+    """Adds a total to every slice along one axis, so that no totals or points are stored."""
+    (axis,) = layout.indexed
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    values = net.expand(values, (*before, *layout.grid, *after))
+    values = net.reshape(values, (*before, *keys.shape, *after))
+    totals = sum_by_key(net, keys, x.shape[axis], values, axis)
+    return net.cast(net.binary("SUM", totals, x), x.dtype)
 
 
 def _points(net: Network, x: Value, columns: dict[int, Value]) -> Value:
@@ -138,7 +158,8 @@ def index_add(
 
 @converter(aten.slice_scatter.default)
 def slice_scatter(net: Network, out: Spec, x: Value, source: Value, dim: int, *span: Size) -> Value:
-    start, _, step = span
+    start, end, step = span
+    position(net, end or 0, x.shape[dim])  # for its check
     if source.shape == x.shape and step == 1:
         return source
     steps = net.binary("PROD", net.arange(source.shape[dim]), step)
