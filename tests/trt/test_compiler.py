@@ -1,6 +1,7 @@
 """Partitions, mutation, user converters and the checks on a program's arguments."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -129,6 +130,30 @@ def test_inputs_are_written_back_from_their_old_values():
         program.evaluate(x, x)
 
 
+def test_one_example_given_twice_is_still_two_arguments():
+    def function(keys, values, index, new):
+        keys[:, index] = new
+        values[:, index] = -new
+        return keys - 2 * values
+
+    cache, index = torch.zeros(2, 4), torch.tensor([3, 0])
+    program = compile_function(function, (cache, cache, index, whole(2, 2)))
+    agree(program, function, (whole(2, 4), whole(2, 4), index, whole(2, 2)), **EXACT)
+
+    attention = nn.MultiheadAttention(4, 2).eval()
+    program = trt.compile(attention, (torch.randn(3, 1, 4),) * 3)
+    agree(program, attention, tuple(torch.randn(3, 1, 4) for _ in range(3)))
+
+
+def test_a_program_exported_with_one_example_given_twice_is_refused_or_right():
+    exported = torch.export.export(Function(torch.sub), (whole(3),) * 2)
+    if all(node.users for node in exported.graph.find_nodes(op="placeholder")):
+        agree(trt.compile(exported), torch.sub, (whole(3), whole(3)))
+    else:
+        with pytest.raises(trt.TensorRTError, match=r"args_0 and args_1 .* same example"):
+            trt.compile(exported)
+
+
 def test_a_user_converter_and_its_validator(registry):
     def positive(out, x, factor):
         return None if factor > 0 else "the factor is negative"
@@ -157,6 +182,11 @@ def test_the_evaluator_runs_the_layers_that_a_converter_made(registry):
     [
         (lambda net, out, x, _: net.concat([x, x], 0), r"scale.*gave shape \[4\]"),
         (lambda net, out, x, _: net.unary("NOT", x), "scale.*TensorRT refused.*Bool"),
+        (lambda net, out, x, _: net.constant(torch.ones(2).double()), "scale.*no torch.float64"),
+        (
+            lambda net, out, x, _: net.wrap(net.raw.add_cast(x.raw, tensorrt.uint8), x.shape),
+            "scale.*cannot be UINT8",
+        ),
         (lambda net, out, x, _: x.raw, "must return a Value"),
         (lambda net, out, x, _: net.activation("SELU", x), "evaluator does not know.*SELU"),
     ],
@@ -236,6 +266,59 @@ def test_a_branch_taken_on_a_size_is_guarded():
     program = check(function, lambda n: (whole(n),), ({0: Dim.AUTO(max=12)},), [6, 9])
     with pytest.raises(trt.InputError, match="% 3"):
         program.evaluate(whole(7))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda n: n**0.5 > 2.5,
+        lambda n: math.ceil(n / 4) == 3 and int(n * 0.5) == 4,
+        lambda n: abs(round(n / 2) - 4) < 2 and 2**n > 100,
+    ],
+)
+def test_a_branch_taken_on_floats_made_from_a_size_is_guarded(condition, tmp_path):
+    def function(x):
+        return x + 1 if condition(x.shape[0]) else x - 1
+
+    compile_function(function, (whole(9),), ({0: Dim.AUTO(max=16)},)).save(tmp_path / "program")
+    program = trt.load(tmp_path / "program")
+    for n in range(2, 17):
+        if condition(n):
+            agree(program, function, (whole(n),))
+        else:
+            with pytest.raises(trt.InputError):
+                program.evaluate(whole(n))
+
+
+def test_a_branch_that_cannot_be_guarded_is_refused():
+    with pytest.raises(trt.TensorRTError, match=r"assuming .*args_0.shape\[0\].*cannot check"):
+        compile_function(
+            lambda x: x + 1 if x.shape[0] & 1 else x, (whole(9),), ({0: Dim.AUTO(max=16)},)
+        )
+
+
+def test_a_branch_taken_on_an_int_is_guarded_at_0_and_1_too():
+    def function(x, n):
+        return x + n if n % 2 == 0 else x - n
+
+    program = check(function, lambda n: (whole(3), n), (None, Dim.DYNAMIC(min=0, max=9)), [4, 0])
+    with pytest.raises(trt.InputError, match="% 2"):
+        program.evaluate(whole(3), 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x[-y.shape[0] :] * 2,
+        lambda x, y: x[: -y.shape[0]] * 2,
+        lambda x, y: x[: -y.shape[0]].zero_().sum(),
+    ],
+)
+def test_a_slice_counted_from_the_end_is_refused_when_it_would_count_from_the_start(function):
+    dims = (None, {0: Dim("n", max=8)})
+    program = check(function, lambda n: (whole(16), whole(n)), dims, [3, 1, 8])
+    with pytest.raises(trt.InputError, match="The program needs"):
+        program.evaluate(whole(16), whole(0))
 
 
 def test_a_size_too_small_for_a_traced_slice_is_refused_before_anything_runs():

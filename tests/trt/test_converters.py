@@ -242,3 +242,10 @@ def test_inexact_forms_are_left_to_pytorch_with_their_reasons():
     reasons = str(program.report)
     assert [words for words in DECLINED if words not in reasons] == []
     agree(program, function, (whole(1, 1, 4, 4),))
+
+
+def test_padding_to_a_length_may_add_or_cut():
+    def function(x):
+        return F.pad(x, (0, 8 - x.shape[1]), value=9), F.pad(x, (8 - x.shape[1], 1))
+
+    check(function, lambda n: (whole(2, n),), ({1: N},), [5, 3, 8, 20], **EXACT)

@@ -2,6 +2,7 @@ import logging
 import math
 import random
 import re
+import time
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.export import Dim
 from tests.trt.checks import EXACT, agree, check, compile_function, whole
 from tokenjet import trt
 from tokenjet.trt import reference
-from tokenjet.trt.converters.duplicates import PAIRWISE_LIMIT
+from tokenjet.trt.converters import index_put
+from tokenjet.trt.converters.duplicates import BLOCK, PAIRWISE_LIMIT
 
 B, N, M = Dim("b", min=1, max=4), Dim("n", min=0, max=16), Dim("m", min=1, max=32)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
@@ -27,6 +29,12 @@ def distinct(count, size, dtype=torch.int64):
 
 def accumulate(x, index, values):
     return put(x, [index], values, True)
+
+
+@pytest.fixture(params=["scattered", "dense"])
+def either_route(request, monkeypatch):
+    """The sizes choose how the totals reach the target. This chooses in their place."""
+    monkeypatch.setattr(index_put, "_DENSE_RATIO", 0 if request.param == "scattered" else math.inf)
 
 
 def test_index_copy_writes_one_token_into_a_cache_of_any_batch():
@@ -69,6 +77,7 @@ def test_python_spellings():
     check(function, make, ({0: B}, {0: N}, None), [(2, 3), (1, 1), (4, 16), (2, 0)], **EXACT)
 
 
+@pytest.mark.usefixtures("either_route")
 def test_index_add_and_scatter():
     def function(x, i, v):
         spread = i[None, :, None].expand_as(v)
@@ -216,6 +225,7 @@ def test_a_mask_beside_an_index_is_declined():
     [(16, DTYPES), (PAIRWISE_LIMIT + 1, [torch.int64])],
     ids=["pairwise", "radix"],
 )
+@pytest.mark.usefixtures("either_route")
 def test_accumulating_duplicates(most, dtypes, monkeypatch):
     def function(index, *pairs):
         return [accumulate(x, index, values) for x, values in pairs]
@@ -238,7 +248,8 @@ def test_accumulating_duplicates(most, dtypes, monkeypatch):
     agree(program, function, make(4, 16), **EXACT)
 
 
-@pytest.mark.parametrize("most", [16, 17])
+@pytest.mark.parametrize("most", [BLOCK, BLOCK + 1, 2 * BLOCK, 2 * BLOCK + 1])
+@pytest.mark.usefixtures("either_route")
 def test_accumulating_the_longest_chain(most):
     def make(n):
         dtype = torch.float32 if most % 2 else torch.bool
@@ -248,34 +259,82 @@ def test_accumulating_the_longest_chain(most):
     check(accumulate, make, (None, {0: count}, {0: count}), [5, most], **EXACT)
 
 
+@pytest.mark.usefixtures("either_route")
+def test_groups_may_begin_and_end_anywhere_in_a_block():
+    most = 4 * BLOCK + 1
+
+    def function(x, index, values):
+        return x.index_add(1, index, values)
+
+    def make(start, end):
+        order = torch.randperm(most)
+        index = (order >= start).long() + (order >= end)
+        return whole(2, 4, dtype=torch.int64), index, 2 ** torch.arange(most).repeat(2, 1)
+
+    groups = [(start, end) for end in range(most + 1) for start in range(end + 1)]
+    check(function, make, None, groups, **EXACT)
+
+
+@pytest.mark.parametrize("edges", [BLOCK, BLOCK + 1])
+def test_a_chain_of_accumulations_builds_in_reasonable_time(edges):
+    def function(x, ends):
+        for _ in range(6):
+            x = torch.zeros_like(x).index_add(0, ends[1], x[ends[0]]).relu()
+        return x
+
+    started = time.process_time()
+    check(function, lambda: (whole(6, 16), torch.randint(6, (2, edges))), None, [()], **EXACT)
+    assert time.process_time() - started < 25  # a few seconds, unless they become one kernel
+
+
+@pytest.mark.usefixtures("either_route")
+def test_accumulating_keeps_the_sign_of_zero():
+    args = torch.full([3], -0.0), torch.tensor([1, 1, 2]), torch.tensor([-0.0, -0.0, 0.0])
+    program = compile_function(accumulate, args, (None, {0: N}, {0: N}))
+    assert str(program.evaluate(*args).tolist()) == "[-0.0, -0.0, 0.0]"
+
+
+@pytest.mark.usefixtures("either_route")
 def test_an_infinity_stays_in_its_own_entry():
     def function(x, index, values):
         return [accumulate(x.to(dtype), index, values.to(dtype)) for dtype in DTYPES[:3]]
 
     x = torch.tensor([0, 1, 2, 3, -math.inf, 5])
-    values = torch.tensor([math.inf, 1, 2, 2, math.inf, -math.inf, 1])
-    args = x, torch.tensor([0, 0, 1, 1, 3, 3, 4]), values
+    values = torch.tensor([math.inf, 1, 2, 2, math.inf, -math.inf, 1, 1, -1])
+    args = x, torch.tensor([0, 0, 1, 1, 3, 3, 4, 2, 2]), values
     for result in check(function, lambda: args, None, [()], **EXACT).evaluate(*args):
         assert str(result.tolist()) == "[inf, 5.0, 2.0, nan, -inf, 5.0]"
 
 
+@pytest.mark.usefixtures("either_route")
 def test_half_precision_sums_are_rounded_once():
-    args = torch.full([1], 256).bfloat16(), torch.zeros(4).long(), torch.ones(4).bfloat16()
-    assert compile_function(accumulate, args).evaluate(*args).item() == 260  # 256 + 1 is 256
+    args = torch.full([1], 256).bfloat16(), torch.zeros(12).long(), torch.ones(12).bfloat16()
+    assert compile_function(accumulate, args).evaluate(*args).item() == 268  # 256 + 1 is 256
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis", "count"),
-    [([2**24], 0, 1024), ([4096, 4096], 1, 1024), ([2**24], 0, 100_000)],
+    ("shape", "axis", "count", "dynamic"),
+    [
+        ([2**24], 0, 1024, False),
+        ([2**24], 0, 100_000, False),
+        ([4096, 4096], 1, 1024, False),
+        ([4000, 4200], 1, 1024, False),  # the largest values that are scattered
+        ([1024, 16384], 0, 1024, False),
+        ([16384, 1024], 1, 1024, True),
+    ],
 )
-def test_accumulating_into_16_million_elements_needs_little_scratch(shape, axis, count, caplog):
+def test_accumulating_into_16_million_elements_needs_little_scratch(
+    shape, axis, count, dynamic, caplog
+):
     def function(x, index, values):
         return put(x, [*[None] * axis, index], values, True)
 
     values = whole(*shape[:axis], count, *shape[axis + 1 :])
     args = torch.zeros(shape), torch.randint(999, (count,)) * (shape[axis] // 999), values
+    length = Dim("n", max=count)
+    dims = (None, {0: length}, {axis: length}) if dynamic else None
     with caplog.at_level(logging.DEBUG, "tokenjet.trt"):
-        program = compile_function(function, args, require_full=True)
+        program = compile_function(function, args, dims, require_full=True)
     (scratch_bytes,) = re.findall(r"Total Activation Memory: (\d+) bytes", caplog.text)
     assert 0 < int(scratch_bytes) < 100e6
     assert torch.equal(program.evaluate(*args), function(*args))
@@ -290,3 +349,28 @@ def test_the_evaluator_refuses_an_index_out_of_range():
     for column in 4, -5:
         with pytest.raises(trt.InputError, match=r"index_put.*out of range.*size 4"):
             program.evaluate(x, row, torch.tensor([column]))
+
+
+@pytest.mark.usefixtures("either_route")
+def test_the_evaluator_refuses_to_accumulate_out_of_range():
+    args = whole(4), torch.tensor([0, 1]), whole(2)
+    program = compile_function(accumulate, args, (None, {0: N}, {0: N}))
+    for index in 4, -5:
+        with pytest.raises(trt.InputError, match=r"out of range.*size 4"):
+            program.evaluate(whole(4), torch.tensor([0, index]), whole(2))
+
+
+def test_a_position_without_a_dimension_is_told_how_to_get_one():
+    def scalar(cache, position, values):
+        cache[:, position] = values
+
+    def advised(cache, position, values):
+        cache[:, position[None]] = values[:, None]
+
+    args = whole(2, 8), torch.tensor(3), whole(2)
+    try:
+        program = compile_function(scalar, args)
+    except trt.TensorRTError as error:  # unless this PyTorch can trace it
+        assert "cache[:, position[None]] = values[:, None]" in str(error)
+        program = compile_function(advised, args, require_full=True)
+    agree(program, scalar, (whole(2, 8), torch.tensor(-2), whole(2)), **EXACT)

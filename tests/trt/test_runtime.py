@@ -1,5 +1,7 @@
 """Running engines. On a supported card, `checks.agree` also runs every converter's test there."""
 
+import contextlib
+import weakref
 from unittest import mock
 
 import pytest
@@ -77,6 +79,57 @@ def test_every_tensor_is_bound_dense_aligned_and_apart_before_the_launch(monkeyp
     context.execute_async_v3.return_value = False
     with pytest.raises(trt.TensorRTError, match="could not run the engine"):
         engine.run(inputs, stream=7)
+
+
+def test_the_runtime_config_lives_as_long_as_its_context(monkeypatch):
+    configs = weakref.WeakSet()
+
+    class Loader:
+        engine_header_size = 64
+
+        def get_engine_validity(self, header):
+            return tensorrt.EngineValidity.VALID, 0
+
+        def create_runtime_config(self):
+            configs.add(config := Loader())
+            return config
+
+        deserialize_cuda_engine = create_execution_context = lambda self, _: self
+
+    monkeypatch.setattr(runtime, "_runtime", Loader)
+    step = Engine("engine", [], [], [], [], None)
+    engine = runtime.LoadedEngine(step, torch.zeros(99, dtype=torch.uint8), torch.device("cpu"))
+    assert engine and len(configs) == 1
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for `torch.cuda`, for programs whose steps are not run."""
+    cuda = mock.Mock()
+    cuda.get_device_capability.return_value = 8, 9
+    cuda.current_device.return_value = 0
+    cuda.device = contextlib.nullcontext
+    cuda.is_current_stream_capturing.return_value = False
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(trt.Program, "_run", mock.Mock())
+    return cuda
+
+
+def test_each_use_of_the_buffers_waits_for_the_last_runs_stream(program, cuda, tmp_path):
+    program, first, second = trt.Program(program._contents), mock.Mock(), mock.Mock()
+    for stream in first, first, second:
+        cuda.current_stream.return_value = stream
+        program(*make(2, 3))
+    program.evaluate(*make(2, 3))
+    program.save(tmp_path / "program")
+    assert first.mock_calls == []
+    assert second.mock_calls == [mock.call.wait_stream(first), *[mock.call.synchronize()] * 2]
+
+
+def test_capture_in_a_cuda_graph_is_refused(program, cuda):
+    cuda.is_current_stream_capturing.return_value = True
+    with pytest.raises(trt.TensorRTError, match="cannot be captured"):
+        program(*make(2, 3))
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 from tokenjet.trt.compiler import compile
 from tokenjet.trt.errors import InputError, TensorRTError
-from tokenjet.trt.network import Network, Value
+from tokenjet.trt.network import Network, Spec, Value
 from tokenjet.trt.program import Program, load
 from tokenjet.trt.registry import converter
 
@@ -10,6 +10,7 @@ __all__ = [
     "InputError",
     "Network",
     "Program",
+    "Spec",
     "TensorRTError",
     "Value",
     "compile",

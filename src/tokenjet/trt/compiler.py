@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tokenjet.trt import converters  # noqa: F401
 from tokenjet.trt.build import build_engine
@@ -84,6 +85,7 @@ def _export(model: Any, args: Sequence[Any] | None, dynamic_shapes: Any) -> Expo
                 "An exported program's shapes are already decided. "
                 "Pass dynamic_shapes to torch.export.export, or pass the module here."
             )
+        _refuse_merged_inputs(model)
         return model
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
@@ -91,8 +93,43 @@ def _export(model: Any, args: Sequence[Any] | None, dynamic_shapes: Any) -> Expo
         )
     if args is None:
         raise TypeError("A module needs example arguments. Pass them as args.")
-    with torch.no_grad():
-        return torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
+    try:
+        with torch.no_grad():
+            return torch.export.export(model, _apart(model, args), dynamic_shapes=dynamic_shapes)
+    except GuardOnDataDependentSymNode as error:
+        raise TensorRTError(
+            "torch.export cannot trace the model, which needs a tensor's value in Python "
+            f"({str(error).splitlines()[0]}). Branch with torch.where or torch.cond. Give an index "
+            "one dimension, as in cache[:, position[None]] = values[:, None]."
+        ) from error
+
+
+def _apart(model: torch.nn.Module, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Examples that share no memory. Tracing takes a tensor given twice to be one input."""
+    state = *model.parameters(), *model.buffers()
+    seen = {x.untyped_storage().data_ptr() for x in state if x.layout == torch.strided}
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        address = x.untyped_storage().data_ptr()
+        shared = address in seen
+        seen.add(address)
+        return x.clone() if shared else x
+
+    return tuple(tree_map_only(torch.Tensor, own, tuple(args)))
+
+
+def _refuse_merged_inputs(exported: ExportedProgram) -> None:
+    specs = exported.graph_signature.input_specs
+    names = [spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT]
+    unread = {node.name for node in exported.graph.find_nodes(op="placeholder") if not node.users}
+    first_names: dict[int, str] = {}
+    for name, example in zip(names, tree_leaves(exported.example_inputs), strict=False):
+        first = first_names.setdefault(id(example), name)
+        if isinstance(example, torch.Tensor) and first != name and len({first, name} & unread) == 1:
+            raise TensorRTError(
+                f"{first} and {name} were exported with the same example tensor, so the graph "
+                "reads one in place of both. Export again with separate tensors."
+            )
 
 
 def _read_outputs(exported: ExportedProgram, ranges: Ranges) -> tuple[list[Any], dict[str, str]]:

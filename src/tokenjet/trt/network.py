@@ -48,6 +48,7 @@ class Network:
     """What converters add layers to. `raw` is the `INetworkDefinition`.
 
     An operand is a `Value`, a Python number or a dynamic size. Axes count from 0.
+    `add_input`, and the attributes other than `raw`, are the compiler's own and may change.
     """
 
     def __init__(self, raw: Any, ranges: Ranges) -> None:
@@ -68,6 +69,8 @@ class Network:
             len(raw.shape)  # asking makes TensorRT check the layer
         except (AttributeError, RuntimeError, ValueError):
             raise TensorRTError(f"TensorRT refused a layer: {LOG.take_error()}") from None
+        if raw.dtype not in TORCH_DTYPES:
+            raise TensorRTError(f"A Value cannot be {raw.dtype.name}. Add a cast, and wrap that.")
         return Value(tuple(map(as_size, shape)), TORCH_DTYPES[raw.dtype], raw)
 
     def add_input(self, name: str, spec: Spec) -> Value:
@@ -82,7 +85,14 @@ class Network:
         self.inputs.append(value)
         return value
 
+    def require(self, less: Size, more: Size) -> None:
+        """Makes the program refuse inputs whose shapes do not give `less <= more`."""
+        if self.ranges.bounds(more - less)[0] < 0:
+            self.checks.append(["<=", to_formula(less), to_formula(more)])
+
     def constant(self, tensor: torch.Tensor) -> Value:
+        if tensor.dtype not in TRT_DTYPES:
+            raise TensorRTError(f"TensorRT has no {tensor.dtype} constants. Cast the tensor first.")
         tensor = self.weights[self.raw.num_layers] = tensor.detach().cpu().contiguous()
         dtype, count = TRT_DTYPES[tensor.dtype], tensor.numel()
         weights = trt.Weights(dtype, tensor.data_ptr(), count) if count else trt.Weights(dtype)
@@ -178,8 +188,7 @@ class Network:
             return x
         # Tracing takes a dynamic size to be at least 2, so to it x[:2] always has 2 rows.
         for less, more in (0, start), (0, length), (start + (length - 1) * step + 1, x.shape[axis]):
-            if self.ranges.bounds(more - less)[0] < 0:
-                self.checks.append(["<=", to_formula(less), to_formula(more)])
+            self.require(less, more)
         starts, shape, strides = [0] * x.rank, list(x.shape), [1] * x.rank
         starts[axis], shape[axis], strides[axis] = start, length, step
         return self._slice(x, starts, shape, strides)

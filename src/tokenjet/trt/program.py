@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
 from tokenjet.trt import storage
-from tokenjet.trt.errors import InputError
+from tokenjet.trt.errors import InputError, TensorRTError
 from tokenjet.trt.evaluator import evaluate
 from tokenjet.trt.fallback import Frame
 from tokenjet.trt.plan import Engine, Plan, Report
@@ -31,7 +31,7 @@ class Program:
         self._contents = contents
         self._plan, self._tensors = contents.plan, contents.tensors
         self._engines: dict[tuple[str, torch.device], LoadedEngine] = {}
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._last_stream: torch.cuda.Stream | None = None
         self._lock = threading.Lock()  # runs share the buffers and the execution contexts
         self._dead_after = _last_uses(contents.plan)
 
@@ -57,10 +57,15 @@ class Program:
         require_card(device)
         device = device or torch.device("cuda", torch.cuda.current_device())
         with self._lock, torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise TensorRTError(
+                    "A program cannot be captured in a CUDA graph, as TensorRT may allocate and "
+                    "compile during a run. Call it outside the capture."
+                )
             stream = torch.cuda.current_stream()
-            if (previous := self._streams.get(device, stream)) != stream:
-                stream.wait_stream(previous)  # a context's scratch memory serves one run at a time
-            self._streams[device] = stream
+            if self._last_stream is not None and self._last_stream != stream:
+                stream.wait_stream(self._last_stream)  # buffers and scratch serve one run at a time
+            self._last_stream = stream
 
             def run_engine(step: Engine, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
                 if (key := (step.name, device)) not in self._engines:
@@ -73,21 +78,29 @@ class Program:
         """Runs the same networks in NumPy, on CPU tensors."""
         run_engine = functools.partial(evaluate, tensors=self._tensors)
         with self._lock:
+            self._wait_for_buffers()
             return self._run(self._flatten(args, kwargs), _CPU, run_engine)
 
     def save(self, path: str | os.PathLike[str], *, networks: bool = True) -> None:
         """Replaces `path` atomically. Without `networks`, it is smaller and cannot `evaluate`."""
-        plan, tensors = self._plan, self._tensors
+        plan, names = self._plan, list(self._tensors)
         if not networks:
             steps = [
                 replace(s, definition=None) if isinstance(s, Engine) else s for s in plan.steps
             ]
             engines = [step.name for step in steps if isinstance(step, Engine)]
-            tensors = {name: tensors[name] for name in (*engines, *plan.constants, *plan.buffers)}
+            names = [*engines, *plan.constants, *plan.buffers]
             plan = replace(plan, steps=steps)
         with self._lock:
+            self._wait_for_buffers()
+            tensors = {name: self._tensors[name] for name in names}
             contents = dataclasses.replace(self._contents, plan=plan, tensors=tensors)
             storage.write(Path(path), contents)
+
+    def _wait_for_buffers(self) -> None:
+        """A copy to the CPU waits only for the current stream, which may not be the last run's."""
+        if self._last_stream is not None:
+            self._last_stream.synchronize()
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         spec = self._contents.in_spec

@@ -52,7 +52,8 @@ class LoadedEngine:
             )
         self._engine = _runtime().deserialize_cuda_engine(data)
         _check(self._engine is not None, "load the engine")
-        self._context = self._engine.create_execution_context(self._engine.create_runtime_config())
+        self._config = self._engine.create_runtime_config()  # kept, as the context may point to it
+        self._context = self._engine.create_execution_context(self._config)
         _check(self._context is not None, "compile the engine for this card")
 
     def run(self, inputs: list[torch.Tensor], stream: int) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """What a program accepts: read from the exported program, and checked on every call."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,9 +73,24 @@ def read_signature(exported: ExportedProgram) -> tuple[Signature, Ranges]:
 
     env = dynamic[0].node.shape_env if dynamic else None
     assumed = [env.replace(guard.expr) for guard in env.guards] if env else []
-    guards = [to_formula(guard) for guard in dict.fromkeys(assumed) if ranges.covers(guard)]
+    guards = [
+        _guard_formula(guard, names)
+        for guard in dict.fromkeys(assumed)
+        if {symbol.name for symbol in guard.free_symbols} <= ranges.low.keys()
+    ]
     limits = {name: (low, ranges.high[name]) for name, low in ranges.low.items()}
     return Signature(inputs, limits, guards, _take_checks(exported.graph, ranges)), ranges
+
+
+def _guard_formula(guard: Any, names: dict[str, str]) -> Formula:
+    try:
+        return to_formula(guard, on_host=True)
+    except ValueError:
+        named = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard))
+        raise TensorRTError(
+            f"The model was traced assuming {named}, which a program cannot check. "
+            "Write that condition with +, -, *, // and %, or make the size fixed."
+        ) from None
 
 
 def _take_checks(graph: fx.Graph, ranges: Ranges) -> list[Formula]:
@@ -112,8 +128,10 @@ def check_inputs(signature: Signature, leaves: Sequence[Any]) -> dict[str, int]:
                     "Pass that size, or compile again with a Dim of its own."
                 )
 
-    # Tracing takes every dynamic size to be at least 2, and its guards say so in passing.
-    guards = [g for g in signature.guards if all(symbols[s] > 1 for s in symbols_in(g))]
+    # Tracing takes every dynamic dimension to be at least 2, and its guards say so in passing.
+    # It takes an int argument as it comes.
+    ints = {s for x in signature.inputs if x.shape and not x.dtype for s in symbols_in(x.shape[0])}
+    guards = [g for g in signature.guards if all(symbols[s] > 1 for s in symbols_in(g) - ints)]
     for condition in guards + signature.checks:
         if not compute(condition, symbols):
             raise InputError(
@@ -144,7 +162,7 @@ def _sizes_of(spec: Input, leaf: Any) -> Sequence[int]:
 def _solve(formula: Formula, symbol: str, size: int) -> int:
     """The symbol's value, given a dimension's. A derived `Dim` is always a * symbol + b."""
     offset = compute(formula, {symbol: 0})
-    return (size - offset) // (compute(formula, {symbol: 1}) - offset)
+    return int((size - offset) // (compute(formula, {symbol: 1}) - offset))
 
 
 def _place(spec: Input, axis: int) -> str:

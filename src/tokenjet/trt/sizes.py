@@ -1,6 +1,7 @@
 """Sizes that depend on the inputs' shapes: SymPy while compiling, plain trees once stored."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 Size: TypeAlias = Any  # an int, or a SymPy expression in the dynamic dimensions
 Shape: TypeAlias = tuple[Size, ...]
-Formula: TypeAlias = Any  # an int, a symbol's name, or [operation, *formulas]
+Formula: TypeAlias = Any  # a number, a symbol's name, or [operation, *formulas]
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -32,7 +33,13 @@ _LOGIC: dict[str, Callable[[Any, Any], Any]] = {
     "and": operator.and_,
     "or": operator.or_,
 }
-_OPERATIONS = _ARITHMETIC | _LOGIC
+# An engine cannot compute these, but a condition on the inputs may hold them.
+_HOST_BINARY: dict[str, Callable[[Any, Any], Any]] = {"/": operator.truediv, "**": operator.pow}
+_HOST_UNARY: dict[str, Callable[[Any], Any]] = {
+    function.__name__: function
+    for function in (abs, float, round, math.ceil, math.floor, math.trunc)
+}
+_OPERATIONS = _ARITHMETIC | _LOGIC | _HOST_BINARY
 # By name, because SymPy and PyTorch each have a class for several of these.
 _CLASSES = {
     "Add": "+",
@@ -46,6 +53,18 @@ _CLASSES = {
     "And": "and",
     "Or": "or",
 }
+_HOST_CLASSES = _CLASSES | {
+    "IntTrueDiv": "/",
+    "FloatTrueDiv": "/",
+    "FloatPow": "**",
+    "PowByNatural": "**",
+    "Abs": "abs",
+    "ToFloat": "float",
+    "RoundToInt": "round",
+    "CeilToInt": "ceil",
+    "FloorToInt": "floor",
+    "TruncToInt": "trunc",
+}
 
 
 def as_size(value: Any) -> Size:
@@ -55,8 +74,8 @@ def as_size(value: Any) -> Size:
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
-def to_formula(size: Size) -> Formula:
-    """Raises ValueError for an expression that is not integer arithmetic or a comparison."""
+def to_formula(size: Size, on_host: bool = False) -> Formula:
+    """Raises ValueError for all but integer arithmetic and comparisons. `on_host` adds floats."""
     size = as_size(size)
     if isinstance(size, int):
         return size
@@ -64,20 +83,25 @@ def to_formula(size: Size) -> Formula:
         return bool(size)
     if size.is_Symbol:
         return size.name
+    if size.is_Float and on_host:
+        return float(size)
     if size.is_Pow and size.exp.is_Integer and size.exp > 0:
-        return ["*", *[to_formula(size.base)] * int(size.exp)]
-    operation = size.rel_op if size.is_Relational else _CLASSES.get(type(size).__name__)
+        return ["*", *[to_formula(size.base, on_host)] * int(size.exp)]
+    classes = _HOST_CLASSES if on_host else _CLASSES
+    operation = size.rel_op if size.is_Relational else classes.get(type(size).__name__)
     if operation is None:
         raise ValueError(f"{size} is not integer arithmetic")
-    return [operation, *map(to_formula, size.args)]
+    return [operation, *(to_formula(operand, on_host) for operand in size.args)]
 
 
-def compute(formula: Formula, symbols: Mapping[str, int]) -> int:
-    if isinstance(formula, int):
+def compute(formula: Formula, symbols: Mapping[str, int]) -> Any:
+    if isinstance(formula, int | float):
         return formula
     if isinstance(formula, str):
         return symbols[formula]
     operation, *operands = formula
+    if operation in _HOST_UNARY:
+        return _HOST_UNARY[operation](compute(operands[0], symbols))
     return functools.reduce(_OPERATIONS[operation], (compute(f, symbols) for f in operands))
 
 
@@ -92,7 +116,7 @@ def describe(formula: Formula, names: Mapping[str, str]) -> str:
     if not isinstance(formula, list):
         return names.get(formula, str(formula))
     operation, parts = formula[0], [describe(f, names) for f in formula[1:]]
-    if operation in ("min", "max"):
+    if operation in ("min", "max", *_HOST_UNARY):
         return f"{operation}({', '.join(parts)})"
     return f"({f' {operation} '.join(parts)})"
 
@@ -113,7 +137,7 @@ class Ranges:
             return False
 
     def typical(self, size: Size) -> int:
-        return compute(to_formula(size), self.example)
+        return int(compute(to_formula(size), self.example))
 
     def bounds(self, size: Size) -> tuple[int, int]:
         size = as_size(size)

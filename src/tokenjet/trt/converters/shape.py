@@ -15,8 +15,12 @@ aten = torch.ops.aten
 
 
 def position(net: Network, index: Size, length: Size) -> Size:
-    """An index counted from the start. Tracing has fixed the sign of a dynamic one."""
-    return index + length if net.ranges.typical(index) < 0 else index
+    """An index counted from the start. A dynamic one must keep the sign that it was traced with."""
+    if net.ranges.typical(index) < 0:
+        net.require(index, -1)
+        return index + length
+    net.require(0, index)
+    return index
 
 
 def slice_start(net: Network, start: Size | None, length: Size) -> Size:
@@ -74,7 +78,10 @@ def repeat(net: Network, out: Spec, x: Value, counts: list[Size]) -> Value:
 
 
 @converter(aten.slice.Tensor)
-def slice_(net: Network, out: Spec, x: Value, dim: int, start: Size, _: Size, step: Size) -> Value:
+def slice_(
+    net: Network, out: Spec, x: Value, dim: int, start: Size, end: Size, step: Size
+) -> Value:
+    position(net, end or 0, x.shape[dim])  # for its check: x[:-n] is empty when n is 0
     return net.narrow(x, dim % x.rank, slice_start(net, start, x.shape[dim]), out.shape[dim], step)
 
 
@@ -103,14 +110,19 @@ def cat(net: Network, out: Spec, parts: list[Value], dim: int) -> Value:
     return net.concat(parts, dim % out.rank)
 
 
+def _at_least_zero(net: Network, size: Size) -> Size:
+    low, high = net.ranges.bounds(size)
+    return size if low >= 0 else 0 if high <= 0 else sympy.Max(size, 0)
+
+
 @converter(aten.constant_pad_nd.default)
 def pad(net: Network, out: Spec, x: Value, amounts: list[Size], value: Any) -> Value:
     for i in range(len(amounts) // 2):
         axis, pair = x.rank - 1 - i, amounts[2 * i : 2 * i + 2]
-        cut = [-amount if net.ranges.typical(amount) < 0 else 0 for amount in pair]
+        cut = [_at_least_zero(net, -amount) for amount in pair]
         parts = [net.narrow(x, axis, cut[0], x.shape[axis] - sum(cut))]
-        for side, amount in enumerate(pair):
-            if amount != 0 and cut[side] == 0:
+        for side, amount in enumerate(_at_least_zero(net, amount) for amount in pair):
+            if amount != 0:
                 border = net.full((*x.shape[:axis], amount, *x.shape[axis + 1 :]), value, x.dtype)
                 parts.insert(side * len(parts), border)
         x = net.concat(parts, axis)
