@@ -19,10 +19,14 @@ def generate(program, prompt_ids, max_tokens, on_card):
         torch.zeros(cache.min_shape, dtype=cache.dtype, device=device)
         for cache in program.inputs[2:]
     ]
+    if not 0 < len(prompt_ids) <= (room := caches[0].shape[1]):
+        raise SystemExit(
+            f"The prompt has {len(prompt_ids)} tokens. This program takes 1 to {room}."
+        )
     input_ids = torch.tensor([prompt_ids], device=device)
     positions = torch.arange(len(prompt_ids), device=device)[None]
     # A card does not check positions against the cache's length.
-    for _ in range(min(max_tokens, caches[0].shape[1] - len(prompt_ids) + 1)):
+    for _ in range(min(max_tokens, room - len(prompt_ids) + 1)):
         input_ids = step(input_ids, positions, caches).argmax(-1, keepdim=True)
         positions = positions[:, -1:] + 1
         yield input_ids.item()

@@ -35,7 +35,7 @@ def empty_caches(program, batch):
 @torch.no_grad()
 def test_the_step_matches_transformers_for_rows_of_different_lengths(export, tmp_path, family):
     model = tiny.plain(tmp_path / "model", family, num_hidden_layers=2 if family == "qwen2" else 1)
-    assert export(model.folder, "--dtype", "float32", "--max-model-len", 24)[0] == 0
+    assert export(model.folder, "--dtype", "fp32", "--max-model-len", 24)[0] == 0
     program = trt.load(tmp_path / "step.trt")
     assert (program.report.num_engines, program.report.fallback) == (1, [])
 
@@ -53,6 +53,8 @@ def test_the_step_matches_transformers_for_rows_of_different_lengths(export, tmp
             ]
             positions = positions[:, -1:] + 1
 
+    with pytest.raises(SystemExit, match=r"has 25 tokens\. This program takes 1 to 24"):
+        next(generate(program, [0] * 25, 1, on_card=False))
     with pytest.raises(trt.InputError, match="range 1 to 4"):
         program.evaluate(*torch.zeros(2, 5, 1).long(), empty_caches(program, 5))
     with pytest.raises(trt.InputError, match="out of range for a dimension of size 24"):
@@ -99,7 +101,7 @@ def test_what_cannot_be_exported_is_refused_by_name(export, tmp_path, monkeypatc
     tiny.edit_config(quantized.folder, "quantization_config")
     assert "quantized to fp8" in refusal(quantized.folder)
     assert "has 512 positions" in refusal(dense.folder, "--max-model-len", 513)
-    assert "Choose one of" in refusal(dense.folder, "--dtype", "int8")
+    assert "dtype must be one of" in refusal(dense.folder, "--dtype", "int8")
     assert "does not exist" in refusal(dense.folder, "--output", tmp_path / "absent" / "step.trt")
 
     monkeypatch.delattr(tokenjet, "trt")

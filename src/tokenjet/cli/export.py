@@ -8,13 +8,13 @@ import typer
 from tokenjet.cli.app import note
 from tokenjet.cli.result_file import check_writable
 from tokenjet.core.errors import CheckpointError, SettingError, TokenjetError
+from tokenjet.core.settings import EngineSettings
 
 if TYPE_CHECKING:
     from tokenjet.core.shape import ModelShape
     from tokenjet.models.decoder import Decoder
     from tokenjet.trt import Program
 
-_DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DEFAULT_MAX_LEN = 2048
 
 
@@ -40,8 +40,7 @@ def export(
 
     It needs no GPU. Read the file with tokenjet.trt.load.
     """
-    if dtype not in _DTYPES:
-        raise typer.BadParameter(f"--dtype is {dtype}. Choose one of {', '.join(_DTYPES)}.")
+    dtype = EngineSettings(model, dtype=dtype).dtype  # spelled as for the other commands
     check_writable(output, None)
 
     from tokenjet.source import open_model
