@@ -22,11 +22,11 @@ class TacticCache:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._entries: Entries = {}
+        self.entries: Entries = {}
         self._unsaved: Entries = {}
         for file in (*sorted(SHIPPED_DIR.glob("*.json")), path):
             try:
-                _merge(self._entries, _read(file))
+                _merge(self.entries, _read(file))
             except (OSError, ValueError) as error:
                 warnings.warn(
                     f"Ignoring the tuning cache {file}: {error}. Tune again to replace it.",
@@ -35,10 +35,10 @@ class TacticCache:
 
     def winners(self, key: str) -> dict[int, str]:
         """Returns the winning tactic for each tuned bucket of `key`."""
-        return self._entries.get(key, {})
+        return self.entries.get(key, {})
 
     def put(self, key: str, bucket: int, tactic: str) -> None:
-        for entries in (self._entries, self._unsaved):
+        for entries in (self.entries, self._unsaved):
             _merge(entries, {key: {bucket: tactic}})
 
     def save(self) -> None:

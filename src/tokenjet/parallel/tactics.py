@@ -9,7 +9,7 @@ def share_tactics(group: Group) -> None:
 
     Tactics round differently, and ranks whose routers disagreed would choose different experts.
     """
-    entries = current_cache()._entries
+    entries = current_cache().entries
     shared = group.gather(entries if group.rank == 0 else None)[0]
     if group.rank > 0:
         entries.clear()
