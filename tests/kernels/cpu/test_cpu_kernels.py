@@ -52,6 +52,16 @@ def test_every_matmul_tactic_matches_float64(monkeypatch, rows, dtype):
         assert (y - exact).norm() < cases.TOLERANCE[dtype] * exact.norm(), tactic.name
 
 
+@pytest.mark.parametrize("strided", range(3), ids=["x", "w", "bias"])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_every_matmul_tactic_follows_strides(rows, strided):
+    args = [torch.randn(shape) for shape in ((rows, 77), (208, 77), (208,))]
+    exact = args[0].double() @ args[1].double().t() + args[2]
+    args[strided] = args[strided].repeat_interleave(2, -1)[..., ::2]
+    for tactic in matmul.MATMUL.candidates(*args):
+        assert (tactic.run(*args) - exact).norm() < cases.TOLERANCE[F32] * exact.norm(), tactic.name
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [0, 1, 4, 9, 40])
 @pytest.mark.parametrize(("outputs", "gated"), [(512, True), (518, True), (775, False)])
@@ -113,6 +123,14 @@ def test_decode_attention_in_several_batches(monkeypatch, limit):
     monkeypatch.setattr(attention, limit, 3000)
     attention._plan.cache_clear()
     check(cases.attention_call([1] * 7, [90, 40, 39, 20, 12, 11, 2], (4, 1), 16, F32))
+
+
+@pytest.mark.filterwarnings("error")
+def test_decode_attention_where_sparse_invariants_are_checked():
+    """Its sparse columns are unsorted, and repeat where a sequence is padded."""
+    attention._plan.cache_clear()
+    with torch.sparse.check_sparse_tensor_invariants():
+        check(cases.attention_call([1] * 3, [70, 33, 1], (6, 2), 24, F32))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

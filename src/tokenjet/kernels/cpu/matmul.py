@@ -70,6 +70,7 @@ def _flipped(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), w, bias, "none", [], "")
 
 
