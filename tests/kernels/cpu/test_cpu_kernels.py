@@ -1,7 +1,10 @@
 """Each CPU kernel against its op's reference, on the Triton kernels' cases and on its own."""
 
 import math
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,6 +134,17 @@ def test_decode_attention_where_sparse_invariants_are_checked():
     attention._plan.cache_clear()
     with torch.sparse.check_sparse_tensor_invariants():
         check(cases.attention_call([1] * 3, [70, 33, 1], (6, 2), 24, F32))
+
+
+def test_the_first_sparse_decode_of_a_process_is_silent():
+    """PyTorch gives its warnings about sparse tensors only once."""
+    code = (
+        "from tests.kernels import cases;"
+        "call = cases.attention_call([1, 1], [9, 2], (2, 1), 8, cases.F32); call.op(*call.args)"
+    )
+    root = Path(__file__).parents[3]
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -83,6 +83,7 @@ def _in_place(run: slice, index: np.ndarray, mask: Tensor, group: int, cells: in
     terms = mask.expand(-1, index.shape[2], group, -1).flatten()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly")  # torch 2.11
         # Its columns are unsorted and may repeat. The CPU's product takes each entry on its own.
         pattern = torch.sparse_csr_tensor(
             bounds, keys, terms, (len(bounds) - 1, cells), device="cpu", check_invariants=False
