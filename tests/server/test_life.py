@@ -143,6 +143,7 @@ def test_a_slow_step_is_healthy_and_sigterm_lets_it_finish(toy_model, tmp_path):
             assert json.load(waiting.getresponse())["choices"][0]["text"] == "One, two"
         assert server.wait() == 0 and all_gone([engine])
         assert "torch imported: False" in server.log
+        assert "objects left frozen: 0\n" in server.log  # Triton would report them as leaks
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 `python -m tests.server.toy serve …` is the command; with other arguments it is the engine.
 """
 
+import gc
 import json
 import os
 import re
@@ -85,6 +86,7 @@ if __name__ == "__main__":
     remote.MAIN_MODULE, start.make_runner = "tests.server.toy", ObedientRunner
     if sys.argv[1] != "serve":
         process.main()
+        print("objects left frozen:", gc.get_freeze_count(), file=sys.stderr)
         sys.exit()
     try:
         cli.main()

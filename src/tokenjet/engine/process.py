@@ -63,8 +63,11 @@ def _run(parent: _Parent, settings: EngineSettings) -> None:
         parent.send(Stepped(update, time.monotonic(), commands_read, busy))
 
     gc.freeze()  # a full collection over torch's objects would hold the steps up
-    parent.send(Ready(loop.limits))
-    serve(loop, parent.inbox, post)
+    try:
+        parent.send(Ready(loop.limits))
+        serve(loop, parent.inbox, post)
+    finally:
+        gc.unfreeze()  # at exit, Triton's bindings report whatever is still frozen as a leak
     loop.close()
 
 
