@@ -55,6 +55,22 @@ def test_every_matmul_tactic_matches_float64(monkeypatch, rows, dtype):
         assert (y - exact).norm() < cases.TOLERANCE[dtype] * exact.norm(), tactic.name
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("intel", "lanes"), [(False, 8), (False, 16), (True, 8), (True, 16)])
+def test_each_kind_of_cpu_defaults_to_a_tactic_that_is_right(monkeypatch, intel, lanes, dtype):
+    monkeypatch.setattr(matmul, "_ON_INTEL", intel)
+    monkeypatch.setattr(matmul, "_LANES", lanes)
+    monkeypatch.setattr(matmul, "_EMULATED_BY_ONEDNN", lanes == 16)
+    monkeypatch.setattr(matmul, "_padded_order", matmul._padded_order.__wrapped__)
+    for outputs in (200, 576, 1600):
+        w = torch.randn(outputs, 704).to(dtype)
+        for rows in (1, 3, 5, 24, 70):
+            x = torch.randn(rows, 704).to(dtype)
+            tactic, exact = matmul._BY_NAME[matmul._default(x, w, None)], x.double() @ w.double().T
+            assert tactic.supports(x, w, None)
+            assert (tactic.run(x, w, None) - exact).norm() < cases.TOLERANCE[dtype] * exact.norm()
+
+
 @pytest.mark.parametrize("strided", range(3), ids=["x", "w", "bias"])
 @pytest.mark.parametrize("rows", [1, 19])
 def test_every_matmul_tactic_follows_strides(rows, strided):

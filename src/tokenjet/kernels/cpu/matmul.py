@@ -1,5 +1,6 @@
 """`x [M, K]` times `w [N, K]` transposed, by whichever tactic suits the CPU and the size."""
 
+import platform
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -15,6 +16,7 @@ _FLIPPED_OUTPUTS = range(513, 768)  # where oneDNN is slower for each weight tha
 _WIDENED_PER_THREAD = 1 << 19  # elements: few enough to be multiplied before they leave the cache
 _SMALL = 1 << 16  # elements of a weight, below which only the cost of the call counts
 _REPACKED_IN_CACHE = 400_000  # elements of a weight, below which repacking it costs little
+_FLIPPED_ON_INTEL = 1 << 20  # elements of a weight, below which oneDNN's cost for a call shows
 _HAS_MKL = torch.backends.mkl.is_available()
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -24,8 +26,22 @@ def _has_arithmetic(name: str) -> bool:
     return ask()
 
 
+def _is_intel() -> bool:
+    try:
+        with open("/proc/cpuinfo", "rb") as info:
+            return b"GenuineIntel" in info.read(256)
+    except OSError:
+        return "GenuineIntel" in platform.processor()
+
+
+_ON_INTEL = _is_intel()  # MKL takes its best paths only there
+_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 _NATIVE = {torch.bfloat16: _has_arithmetic("bf16"), torch.float16: _has_arithmetic("fp16")}
 _EMULATED = {dtype for dtype, native in _NATIVE.items() if not native}
+# With AVX-512 oneDNN takes bfloat16 even where it has to emulate the arithmetic.
+_EMULATED_BY_ONEDNN = _LANES == 16 and not getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+# Only `F.linear` widens in registers, and on Intel its float32 runs at the memory's speed.
+_PLAIN_FOR_ONE_ROW = _EMULATED | ({torch.float32} if _HAS_MKL and _ON_INTEL else set())
 
 
 def _plain(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -55,13 +71,13 @@ def _slabs(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 @lru_cache(maxsize=128)
 def _padded_order(rows: int) -> Tensor:
-    return torch.arange(rows + -rows % 8, device="cpu").clamp_(max=rows - 1)
+    return torch.arange(rows + -rows % _LANES, device="cpu").clamp_(max=rows - 1)
 
 
 def _padded(x: Tensor) -> Tensor:
-    """`x` with its last row repeated up to a multiple of 8, since whole vectors are faster."""
+    """`x` with its last row repeated up to whole vectors, which are faster."""
     rows = x.shape[0]
-    return x.index_select(0, _padded_order(rows)) if rows % 8 else x.contiguous()
+    return x.index_select(0, _padded_order(rows)) if rows % _LANES else x.contiguous()
 
 
 def _flipped(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -109,13 +125,19 @@ def _default(x: Tensor, w: Tensor, bias: Tensor | None) -> str:
     rows = x.shape[0]
     if not rows or w.numel() < _SMALL:
         return "plain"
+    if x.dtype == torch.bfloat16 and _EMULATED_BY_ONEDNN:
+        return "plain" if rows < 12 else "widened"
     if x.dtype in _NATIVE:  # without the arithmetic, PyTorch widens the weights anew for each row
         return "plain" if _NATIVE[x.dtype] or rows < 4 else "widened"
-    if rows == torch.get_num_threads() == 1:
+    if not _HAS_MKL or rows == torch.get_num_threads() == 1:
         return "plain"
-    if _HAS_MKL and rows <= 4 and _slabs_take(x, w, bias):
-        return "slabs"
-    if not (_HAS_MKL and rows > 4 and _onednn_takes(x, w, bias)):
+    if _ON_INTEL:
+        if not 4 <= rows < 64 or not _onednn_takes(x, w, bias):
+            return "plain"
+        return "onednn" if rows < 8 else "flipped" if w.numel() < _FLIPPED_ON_INTEL else "streamed"
+    if rows <= 4:
+        return "slabs" if _slabs_take(x, w, bias) else "plain"
+    if not _onednn_takes(x, w, bias):
         return "plain"
     if rows > 64 or w.numel() < _REPACKED_IN_CACHE:
         return "onednn"
@@ -140,6 +162,6 @@ MATMUL = Tunable(
 
 def product(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """`MATMUL`, less the cost of choosing where there is no contest."""
-    if x.dtype in _EMULATED and x.shape[0] == 1:  # only `F.linear` widens in registers
+    if x.shape[0] == 1 and x.dtype in _PLAIN_FOR_ONE_ROW:
         return F.linear(x, w, bias)
     return MATMUL(x, w, bias)

@@ -70,6 +70,10 @@ def rope_cache_cpu(
         kv.copy_(widen(kept))
     if wide is not qkv:
         qkv.copy_(wide)
+    if tokens == 1 and cache.dtype == torch.float32:
+        block, offset = divmod(where[0], block_size)
+        cache.numpy()[block, :, :, offset] = heads[0, first_k:].reshape(2, -1, size).swapaxes(0, 1)
+        return
     if tokens == 1:
         block, offset = divmod(where[0], block_size)
         shape, strides = (kv_heads, 2, size), cache.stride()
