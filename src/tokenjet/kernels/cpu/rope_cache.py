@@ -40,6 +40,11 @@ def _turn_many(heads: np.ndarray, angles: np.ndarray) -> None:
     torch.addcmul(carried, high, cos, out=high)
 
 
+def _stored(x: Tensor) -> np.ndarray:
+    """`x`'s memory, as bytes unless it is float32: NumPy has neither bfloat16 nor FP8."""
+    return (x if x.dtype == torch.float32 else x.view(torch.uint8)).numpy()
+
+
 @rope_cache.register_kernel("cpu")
 def rope_cache_cpu(
     qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, cos_sin: Tensor,
@@ -70,20 +75,7 @@ def rope_cache_cpu(
         kv.copy_(widen(kept))
     if wide is not qkv:
         qkv.copy_(wide)
-    if tokens == 1 and cache.dtype == torch.float32:
-        block, offset = divmod(where[0], block_size)
-        cache.numpy()[block, :, :, offset] = heads[0, first_k:].reshape(2, -1, size).swapaxes(0, 1)
-        return
-    if tokens == 1:
-        block, offset = divmod(where[0], block_size)
-        shape, strides = (kv_heads, 2, size), cache.stride()
-        cell = cache.storage_offset() + block * strides[0] + offset * strides[3]
-        first = kept.storage_offset() + kept.numel() - 2 * kv_heads * size
-        source = kept.as_strided(shape, (size, kv_heads * size, 1), first)
-        cache.as_strided(shape, (strides[1], strides[2], 1), cell).copy_(source)
-        return
-    # As bytes, since NumPy has neither bfloat16 nor FP8.
-    pages = cache.view(torch.uint8).numpy()
-    new = kept.view(torch.uint8).numpy().reshape(tokens, -1, kv_heads, pages.shape[-1])[:, -2:]
-    blocks, offsets = divmod(slots.numpy(), block_size)
+    pages = _stored(cache)
+    new = _stored(kept).reshape(tokens, -1, kv_heads, pages.shape[-1])[:, -2:]
+    blocks, offsets = divmod(where[0] if tokens == 1 else slots.numpy(), block_size)
     pages[blocks, :, :, offsets] = new.swapaxes(1, 2)
