@@ -2,7 +2,6 @@ import logging
 import math
 import random
 import re
-import time
 
 import pytest
 import torch
@@ -275,16 +274,30 @@ def test_groups_may_begin_and_end_anywhere_in_a_block():
     check(function, make, None, groups, **EXACT)
 
 
-@pytest.mark.parametrize("edges", [BLOCK, BLOCK + 1])
-def test_a_chain_of_accumulations_builds_in_reasonable_time(edges):
+def scatters_in_series(program):
+    """The most scatters of floats on one path through the network. Those of indices are ints."""
+    (engine,) = program._plan.steps
+    before = {}
+    for layer in engine.definition.layers:
+        count = max((before.get(number, 0) for number in layer.inputs), default=0)
+        before[layer.outputs[0]] = count + (layer.kind == "SCATTER" and layer.dtypes == ["float32"])
+    return max(before[number] for number in engine.definition.outputs)
+
+
+@pytest.mark.parametrize(("edges", "rounds"), [(BLOCK, 1), (BLOCK + 1, 1), (4 * BLOCK + 1, 3)])
+def test_every_round_in_a_chain_of_accumulations_ends_in_a_scatter(edges, rounds):
+    """TensorRT fuses rounds with no scatter between them, and each multiplies the build time."""
+    links = 3  # few enough that a fused chain still builds, and fails here
+
     def function(x, ends):
-        for _ in range(6):
+        for _ in range(links):
             x = torch.zeros_like(x).index_add(0, ends[1], x[ends[0]]).relu()
         return x
 
-    started = time.process_time()
-    check(function, lambda: (whole(6, 16), torch.randint(6, (2, edges))), None, [()], **EXACT)
-    assert time.process_time() - started < 25  # a few seconds, unless they become one kernel
+    program = check(
+        function, lambda: (whole(6, 16), torch.randint(6, (2, edges))), None, [()], **EXACT
+    )
+    assert scatters_in_series(program) >= links * rounds
 
 
 @pytest.mark.usefixtures("either_route")
