@@ -16,7 +16,7 @@ from tokenjet.kernels.quantize import FP8, GROUP, emit, scale_kind
 from tokenjet.kernels.swiglu import swiglu
 from tokenjet.ops import Tactic, Tunable
 
-BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+BUCKETS = (1, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 
 
 def dequantize(values: Tensor, scale: Tensor | None) -> Tensor:

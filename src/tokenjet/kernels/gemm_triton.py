@@ -115,13 +115,15 @@ def _tiled(
     per_band = BAND * tl.cdiv(N, BN)
     band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(M, BM) - band * BAND, BAND)
-    m0, n0 = (band * BAND + within % height) * BM, within // height * BN
+    own, n0 = (band * BAND + within % height) * BM, within // height * BN
+    # TMA is slow to fill rows that do not exist, so the last tile overlaps the one before it.
+    m0 = tl.maximum(tl.minimum(own, M - BM), 0)
     m, n = tl.minimum(m0 + tl.arange(0, BM), M - 1), tl.minimum(n0 + tl.arange(0, BN), N - 1)
     first = tl.program_id(1) * span
     k = tl.arange(0, BK)[None, :]
     gate_rows, up_rows = w + n.to(tl.int64) * K, w + (n + N).to(tl.int64) * K
     if PDL:
-        if m0 == 0:
+        if own == 0:
             lines = tl.arange(0, 4)[None, :]
             prefetch((gate_rows + first)[:, None], lines, prefetch_bytes)
             if GATED:
@@ -166,7 +168,7 @@ def _tiled(
         acc = to_fp8(acc, tl.load(out_scale))
     row, column = m0 + tl.arange(0, BM)[None, :], n0 + tl.arange(0, BN)[:, None]
     at = out + (tl.program_id(1) * M + row).to(tl.int64) * N + column
-    tl.store(at, acc.to(out.dtype.element_ty), (row < M) & (column < N))
+    tl.store(at, acc.to(out.dtype.element_ty), (row >= own) & (row < M) & (column < N))
 
 
 @jit()
