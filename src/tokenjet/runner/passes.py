@@ -60,20 +60,22 @@ class Passes:
         self._decode_graphs: dict[tuple[int, int], Graph[Drawn]] = {}
         self._trunk_graphs: dict[int, Graph[Trunk]] = {}
         self._lone_graphs: dict[int, Graph[Drawn]] = {}
+        # cuBLAS is slower at 448 rows than at 512, so no size lies between 384 and 512.
         self.decode_sizes = _ladder(
             setup.max_seqs,
             range(1, 3),
             range(4, 16, 4),
             range(16, 64, 8),
             range(64, 256, 16),
-            range(256, 512, 32),
-            range(512, setup.max_seqs, 128),
+            range(256, 384, 32),
+            range(384, setup.max_seqs, 128),
         )
         self.trunk_sizes = _ladder(
             min(setup.max_tokens, MOST_GRAPH_TOKENS),
             range(16, 64, 16),
             range(64, 256, 32),
-            range(256, 1024, 64),
+            range(256, 448, 64),
+            range(512, 1024, 64),
             range(1024, MOST_GRAPH_TOKENS, 128),
         )
         # Sequences of decode attention that it takes to fill the GPU.
