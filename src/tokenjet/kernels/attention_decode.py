@@ -99,14 +99,18 @@ def _merge(
 
 def tile_for(cache: Tensor, programs: int) -> tuple[int, int, int]:
     """Keys a tile, warps and pipeline stages, as measured on an H100."""
-    if power_of_two(cache.shape[4]) * cache.element_size() > 256:
+    key_bytes = power_of_two(cache.shape[4]) * cache.element_size()
+    if key_bytes > 256:
         return 32, 4, 2
     # Five stages hold two tiles and three hold one, since the block ids run ahead of them.
     if 128 <= programs <= 256:  # one or two an SM, where a lone warp saves the barriers' latency
         return 32, 1, 5
     if cache.element_size() == 1:
         return (64, 4, 5) if programs < 128 else (64, 2, 5)
-    return (64, 2, 3) if programs < 128 else (64, 4, 3)
+    if programs < 128:
+        return 64, 2, 3
+    # Two tiles in flight let the longest sequences keep memory busy once the rest have ended.
+    return (64, 2, 5) if key_bytes == 256 and cache.element_size() == 2 else (64, 4, 3)
 
 
 @decode_attention.register_kernel("cuda")
