@@ -102,6 +102,14 @@ def test_a_container_that_would_import_a_module_on_loading_is_refused(tmp_path):
         program.save(tmp_path / "program")
 
 
+def test_dict_keys_that_are_tuples_stay_tuples(tmp_path):
+    def function(x):
+        return {(0, ("a", 1)): x + 1, 2: x}
+
+    compile_function(function, (torch.ones(1),)).save(tmp_path / "program")
+    agree(trt.load(tmp_path / "program"), function, (torch.ones(1),))
+
+
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(program, path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")

@@ -46,6 +46,7 @@ def _to_array(tensor: torch.Tensor) -> Array:
 def _run(layer: Layer, operands: list[Array]) -> Array:
     try:
         result = np.asarray(LAYERS[layer.kind](layer.settings, *operands))
+        result = _rounded(result, layer.dtypes[0])
     except (KeyError, NotImplementedError) as error:
         raise TensorRTError(
             f"The evaluator does not know the {layer.kind} layer made for {layer.origin} "
@@ -53,6 +54,11 @@ def _run(layer: Layer, operands: list[Array]) -> Array:
         ) from None
     except IndexError as error:
         raise InputError(f"In {layer.origin}, {error}. Check the indices passed in.") from None
+    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+        raise TensorRTError(
+            f"The {layer.kind} layer made for {layer.origin} does not fit its inputs ({error}). "
+            "Check that the module accepts these arguments. If it does, compile it again."
+        ) from error
     inferred = layer.shapes[0]
     if result.ndim != len(inferred) or any(
         want not in (-1, have) for want, have in zip(inferred, result.shape, strict=True)
@@ -61,7 +67,7 @@ def _run(layer: Layer, operands: list[Array]) -> Array:
             f"The evaluator's {layer.kind} layer for {layer.origin} has shape {result.shape}, "
             f"where TensorRT infers {inferred}. Please report this."
         )
-    return _rounded(result, layer.dtypes[0])
+    return result
 
 
 def _rounded(x: Array, dtype: str) -> Array:

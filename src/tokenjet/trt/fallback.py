@@ -93,6 +93,10 @@ def _encode_graph(graph: fx.Graph, ranges: Ranges) -> list[Any]:
     ]
 
 
+def is_enum(name: str) -> bool:
+    return isinstance(vars(torch).get(name), _ENUMS)
+
+
 def find_op(name: str) -> Callable[..., Any]:
     namespace, _, rest = name.partition(".")
     try:
@@ -128,7 +132,15 @@ class Frame:
         elif isinstance(op, HigherOrderOperator):
             args = [tuple(item) if isinstance(item, list) else item for item in args]
         kwargs = {key: self.decode(value) for key, value in call.kwargs.items()}
-        self.values[call.output] = op(*args, **kwargs)
+        try:
+            self.values[call.output] = op(*args, **kwargs)
+        except (RuntimeError, TypeError) as error:
+            if type(error) not in (RuntimeError, TypeError):
+                raise  # callers catch these by type, as with running out of memory
+            raise TensorRTError(
+                f"{call.op} ({call.output}) failed in PyTorch: {error}\n"
+                "Check that the module accepts these arguments. If it does, compile it again."
+            ) from error
 
     def decode(self, argument: Any) -> Any:
         match argument:
@@ -138,7 +150,7 @@ class Frame:
                 return self.values[name]
             case {"size": formula}:
                 return compute(formula, self.symbols)
-            case {"enum": name} if isinstance(vars(torch).get(name), _ENUMS):
+            case {"enum": name} if is_enum(name):
                 return vars(torch)[name]
             case {"device": _}:
                 return self.device

@@ -7,7 +7,11 @@ from msgspec import Struct
 from tokenjet.trt.sizes import Formula
 
 
-class Layer(Struct, frozen=True, array_like=True):
+class _Part(Struct, frozen=True, forbid_unknown_fields=True):
+    """Refuses a field that it does not know, since skipping one could change the program."""
+
+
+class Layer(_Part, frozen=True, array_like=True):
     """A layer as TensorRT reports it. Tensors are numbered, the network's inputs first."""
 
     kind: str
@@ -19,14 +23,14 @@ class Layer(Struct, frozen=True, array_like=True):
     origin: str  # the op that it was made for
 
 
-class Definition(Struct, frozen=True):
+class Definition(_Part, frozen=True):
     """A TensorRT network, with its layers in an order that they can run in."""
 
     layers: list[Layer]
     outputs: list[int]
 
 
-class Engine(Struct, frozen=True, tag=True):
+class Engine(_Part, frozen=True, tag=True):
     """A step that TensorRT runs."""
 
     name: str  # of the tensor that holds the serialized engine
@@ -38,7 +42,7 @@ class Engine(Struct, frozen=True, tag=True):
     definition: Definition | None
 
 
-class Call(Struct, frozen=True, tag=True):
+class Call(_Part, frozen=True, tag=True):
     """A step that PyTorch runs. `fallback.py` gives the form of the arguments."""
 
     output: str
@@ -48,7 +52,7 @@ class Call(Struct, frozen=True, tag=True):
     kwargs: dict[str, Any]
 
 
-class Input(Struct, frozen=True):
+class Input(_Part, frozen=True):
     """A tensor if it has a dtype, else a dynamic int if it has a shape, else a fixed value."""
 
     name: str
@@ -57,14 +61,14 @@ class Input(Struct, frozen=True):
     value: Any = None
 
 
-class Signature(Struct, frozen=True):
+class Signature(_Part, frozen=True):
     inputs: list[Input]
     ranges: dict[str, tuple[int, int]]
     guards: list[Formula]  # what tracing assumed of sizes above 1
     checks: list[Formula]  # what the model asserts, and what keeps its slices in bounds
 
 
-class Fallback(Struct, frozen=True):
+class Fallback(_Part, frozen=True):
     """An op that is left in PyTorch."""
 
     op: str
@@ -75,7 +79,7 @@ class Fallback(Struct, frozen=True):
         return f"{self.op} ({self.node}): {self.reason}"
 
 
-class Report(Struct, frozen=True):
+class Report(_Part, frozen=True):
     """How a program is divided between TensorRT and PyTorch."""
 
     num_engines: int
@@ -86,7 +90,7 @@ class Report(Struct, frozen=True):
         return "\n  ".join([head, *map(str, self.fallback)])
 
 
-class Plan(Struct, frozen=True):
+class Plan(_Part, frozen=True):
     signature: Signature
     steps: list[Engine | Call]
     outputs: list[Any]  # in the form of a call's arguments

@@ -94,6 +94,15 @@ def to_formula(size: Size, on_host: bool = False) -> Formula:
     return [operation, *(to_formula(operand, on_host) for operand in size.args)]
 
 
+def is_formula(item: Any) -> bool:
+    match item:
+        case [str(operation), operand] if operation in _HOST_UNARY:
+            return is_formula(operand)
+        case [str(operation), *operands] if operation in _OPERATIONS:
+            return len(operands) > 1 and all(map(is_formula, operands))
+    return isinstance(item, int | float | str)
+
+
 def compute(formula: Formula, symbols: Mapping[str, int]) -> Any:
     if isinstance(formula, int | float):
         return formula

@@ -2,19 +2,22 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import struct
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 import torch
 from torch.utils import _pytree as pytree
 
+from tokenjet.trt.consistency import check_plan
 from tokenjet.trt.errors import TensorRTError
 from tokenjet.trt.fallback import find_op
 from tokenjet.trt.library import dtype_name, named_dtype, trt
@@ -25,6 +28,13 @@ _MAGIC = b"tokenjet-trt"
 _PREAMBLE = struct.Struct("<12sIQQ")  # magic, format version, header bytes, file bytes
 _CHECKSUM = struct.Struct("<I")
 _CHUNK_BYTES = 1 << 24
+# What often arrives in a program's place, by its first bytes.
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the program with `git lfs pull`",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"PK\x03\x04": "a zip archive. Unpack it, or if PyTorch saved it, compile the model in it",
+}
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +47,13 @@ class Contents:
     out_spec: pytree.TreeSpec
 
 
-class _Block(msgspec.Struct, array_like=True):
+class _Block(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     names: list[str]  # several, for tied weights
     dtype: str
-    shape: list[int]
+    shape: list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
 
 
-class _Header(msgspec.Struct):
+class _Header(msgspec.Struct, forbid_unknown_fields=True):
     tensorrt: str
     plan: Plan
     in_spec: str
@@ -93,28 +103,47 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def read(path: Path) -> Contents:
-    try:
-        with path.open("rb") as file:
+    with _open(path) as file:
+        try:
             header = _read_header(file, path)
-            tensors = {}
-            for block in header.blocks:
-                tensor = torch.empty(block.shape, dtype=named_dtype(block.dtype))
-                if file.readinto(_memory(tensor)) != tensor.nbytes:
-                    raise _damaged(path, "it ends inside a tensor")
-                tensors.update(dict.fromkeys(block.names, tensor))
+            tensors = _read_tensors(file, path, header.blocks)
+            for step in header.plan.steps:
+                if isinstance(step, Call):
+                    find_op(step.op)
+            check_plan(header.plan, tensors)
+            specs = _load_spec(header.in_spec), _load_spec(header.out_spec)
+            _check_specs(header.plan, *specs)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise TensorRTError(
+                f"{path} is damaged: its header is invalid ({error}). Its checksum matches, so "
+                "it was written that way. Compile it again."
+            ) from None
+    return Contents(header.plan, tensors, *specs)
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[BinaryIO]:
+    if "\0" in str(path):
+        raise TensorRTError(f"Cannot read {str(path)!r}: it has a NUL character. Check the path.")
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe waits for a writer
+            raise TensorRTError(
+                f"Cannot read {path}: it is not a regular file. Pass the program's file on disk."
+            )
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise TensorRTError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, msgspec.DecodeError) as error:
-        raise _damaged(path, f"its header is invalid ({error})") from None
-    for step in header.plan.steps:
-        if isinstance(step, Call):
-            find_op(step.op)
-    return Contents(header.plan, tensors, _load_spec(header.in_spec), _load_spec(header.out_spec))
 
 
 def _read_header(file: BinaryIO, path: Path) -> _Header:
     """Checks the whole file, and leaves it at the first tensor."""
     preamble = file.read(_PREAMBLE.size)
+    if not preamble:
+        raise _damaged(path, "it is empty")
+    for start_bytes, what in _LOOKALIKES.items():
+        if preamble.startswith(start_bytes):
+            raise TensorRTError(f"{path} is {what}.")
     if not preamble.startswith(_MAGIC):
         raise TensorRTError(
             f"{path} is not a tokenjet TensorRT program, or its start is damaged. "
@@ -143,6 +172,27 @@ def _read_header(file: BinaryIO, path: Path) -> _Header:
             f"installed. Compile it again, or install tensorrt-rtx=={header.tensorrt}."
         )
     return header
+
+
+def _read_tensors(file: BinaryIO, path: Path, blocks: list[_Block]) -> dict[str, torch.Tensor]:
+    found = os.fstat(file.fileno()).st_size - file.tell() - _CHECKSUM.size
+    listed = sum(math.prod(block.shape) * named_dtype(block.dtype).itemsize for block in blocks)
+    if listed != found:  # or every tensor after the wrong one would be read from the wrong place
+        raise ValueError(f"it lists {listed:,} bytes of tensors, and the file has {found:,}")
+    tensors = {}
+    for block in blocks:
+        dtype = named_dtype(block.dtype)
+        # A quantized tensor is more than its bytes. An empty one's strides can overflow.
+        if dtype in _QUANTIZED or math.prod(filter(None, block.shape)) >= 2**63:
+            raise ValueError(f"a file cannot hold a {block.dtype} tensor of shape {block.shape}")
+        tensor = torch.empty(block.shape, dtype=dtype)
+        if file.readinto(_memory(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
+            raise _damaged(path, "it ends inside a tensor")
+        for name in block.names:
+            if name in tensors:
+                raise ValueError(f"it has two tensors named {name!r}")
+            tensors[name] = tensor
+    return tensors
 
 
 def _damaged(path: Path, detail: str) -> TensorRTError:
@@ -184,12 +234,41 @@ def _dump_spec(spec: pytree.TreeSpec) -> str:
 def _load_spec(text: str) -> pytree.TreeSpec:
     _refuse_imports(json.loads(text))
     try:
-        return pytree.treespec_loads(text)
+        return _with_keys_restored(pytree.treespec_loads(text))
     except NotImplementedError as error:
         raise TensorRTError(
             f"The program's arguments or results are of an unknown type ({error}). "
             "Import what defines it first."
         ) from None
+    except (LookupError, TypeError, AssertionError) as error:
+        raise ValueError(f"a container of arguments or results is malformed: {error!r}") from None
+
+
+def _with_keys_restored(spec: pytree.TreeSpec) -> pytree.TreeSpec:
+    """JSON turns a dict key that is a tuple into a list."""
+
+    def key(item: Any) -> Any:
+        return tuple(map(key, item)) if isinstance(item, list) else item
+
+    if spec.is_leaf():
+        return spec
+    context = spec.context
+    if spec.type in (dict, OrderedDict):
+        context = list(map(key, context))
+        if not len(set(context)) == len(context) == spec.num_children:
+            raise ValueError(f"a dict of {spec.num_children} entries has the keys {context}")
+    return pytree.TreeSpec(spec.type, context, list(map(_with_keys_restored, spec.children())))
+
+
+def _check_specs(plan: Plan, in_spec: pytree.TreeSpec, out_spec: pytree.TreeSpec) -> None:
+    if [each.type for each in (in_spec, *in_spec.children())] != [tuple, tuple, dict]:
+        raise ValueError("its arguments are not divided into positional and named ones")
+    for what, spec, count in (
+        ("arguments", in_spec, len(plan.signature.inputs)),
+        ("results", out_spec, len(plan.outputs)),
+    ):
+        if spec.num_leaves != count:
+            raise ValueError(f"it has {count} {what}, and containers for {spec.num_leaves}")
 
 
 def _refuse_imports(item: Any) -> None:
