@@ -42,19 +42,18 @@ def test_float32_graphs_match_eager_steps_and_transformers(tmp_path):
     assert model.errors(graphs).max() < 1e-3
 
 
-def test_the_largest_step_is_right_and_fits_the_memory_measured_for_it(tmp_path):
+def test_the_largest_step_is_right_and_fits_the_memory_measured_for_it(tmp_path, monkeypatch):
     model = tiny.plain(tmp_path, "llama", **SIZES | {"vocab_size": 50000})
-    prompts, share = tiny.prompts(*[64] * 64), 0.02
+    prompts, size, real = tiny.prompts(*[64] * 64), 3 << 29, torch.cuda.mem_get_info
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
-    with model.llm(
-        max_num_seqs=64, max_num_batched_tokens=4096, gpu_memory_utilization=share
-    ) as llm:
+    before, hidden = torch.cuda.memory_reserved(), real()[0] - size
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (real()[0] - hidden, size))
+    with model.llm(max_num_seqs=64, max_num_batched_tokens=4096, gpu_memory_utilization=1) as llm:
         torch.cuda.reset_peak_memory_stats()
         costly = dict(logprobs=20, prompt_logprobs=20, presence_penalty=1.0, logit_bias={1: 1.0})
         tiny.generate(llm, prompts, 2, **costly)
         outputs = tiny.generate(llm, tiny.prompts(*[1000] * 4, seed=1), 4)
-        assert torch.cuda.max_memory_reserved() - before <= share * torch.cuda.mem_get_info()[1]
+        assert torch.cuda.max_memory_reserved() - before <= size
     exact = tiny.expected(model.oracle, outputs)
     theirs = tiny.expected(model.load_oracle(torch.bfloat16).cuda(), outputs)
     assert (tiny.reported(outputs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()

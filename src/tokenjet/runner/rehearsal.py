@@ -102,12 +102,3 @@ def run_step(stepper: Stepper, sequences: int, tokens: int, costliest: bool) -> 
     stepper.forward(plan)
     stepper.sample(masks if costliest else None).wait()
     return plan
-
-
-def peak_bytes(stepper: Stepper, tokens: int, costliest: bool) -> int:
-    """The memory that a step of the most sequences takes, beyond what was held before it."""
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    run_step(stepper, stepper.setup.max_seqs, tokens, costliest)
-    return torch.cuda.max_memory_reserved() - before

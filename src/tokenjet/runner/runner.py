@@ -18,7 +18,7 @@ from tokenjet.core.errors import EngineError, SettingError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.core.step import Limits, StepPlan, TokenMasks
 from tokenjet.models.decoder import Decoder
-from tokenjet.runner import rehearsal
+from tokenjet.runner import budget, rehearsal
 from tokenjet.runner.device import check_ranks, host_memory_bytes, resolve
 from tokenjet.runner.stepper import PendingStep, Stepper
 from tokenjet.source import ModelSource
@@ -29,10 +29,7 @@ if TYPE_CHECKING:  # a single rank does not pay for importing these
 
 logger = logging.getLogger("tokenjet")
 
-_GIB = 1 << 30
-_CPU_CACHE_BYTES = 4 * _GIB
-_GRAPH_BYTES_PER_LAYER = 8 << 20  # the driver's own memory for the nodes of all graphs
-_SPARE_BYTES = 256 << 20  # left free for libraries that load kernels on first use
+_CPU_CACHE_BYTES = 4 * budget.GIB
 
 
 class Runner:
@@ -109,7 +106,7 @@ class Runner:
         setup, on_gpu = self._setup, self._setup.device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
-        free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
+        unused_at_start = budget.unused_bytes() if on_gpu else 0
         if settings.kv_cache_dtype == "fp8":
             require_fp8(torch.empty(0, device=setup.device))
         group, to_fp8 = self._group, settings.quantization == "fp8"
@@ -123,7 +120,10 @@ class Runner:
         if graphs and self._reduce is not None:
             stepper.passes.reserve_windows(self._reduce)
         if on_gpu:
-            cache_bytes = _measure(stepper, settings, free_at_start, group.sharers if group else 1)
+            needs = budget.measure(stepper, unused_at_start, graphs)
+            share = settings.gpu_memory_utilization
+            needs.log(share)
+            cache_bytes = needs.cache_bytes(share, group.sharers if group else 1)
         else:
             enough = setup.max_seqs * layout.blocks_for(setup.max_len) * layout.block_bytes
             cache_bytes = min(enough, _CPU_CACHE_BYTES, host_memory_bytes() // 4 // shard.ranks)
@@ -133,7 +133,7 @@ class Runner:
         self.limits = limits = layout.fit(cache_bytes, settings, source.shape.vocab_size)
         logger.info(
             "KV cache: %.2f GiB on %s, for %s tokens in every layer. Context: %s tokens%s.",
-            limits.num_blocks * layout.block_bytes / _GIB,
+            limits.num_blocks * layout.block_bytes / budget.GIB,
             setup.device,
             f"{limits.num_blocks // len(layout.windows) * setup.block_size:,}",
             f"{limits.max_model_len:,}",
@@ -155,26 +155,3 @@ class Runner:
         setup = self._setup
         self._reduce = AllReduce(group, setup.max_tokens, own.shape.hidden_size, setup.dtype)
         return join_ranks(own, self._reduce)
-
-
-def _measure(stepper: Stepper, settings: EngineSettings, free_at_start: int, sharers: int) -> int:
-    """The bytes that the KV cache may take, after rehearsing the costliest step.
-
-    `sharers` ranks are on this GPU, and what is held is theirs together.
-    """
-    setup, graphs = stepper.setup, 0
-    step = rehearsal.peak_bytes(stepper, setup.max_tokens, costliest=True)
-    if not settings.enforce_eager:
-        tokens = max(stepper.passes.trunk_sizes[-1], setup.max_seqs)
-        graphs = rehearsal.peak_bytes(stepper, tokens, costliest=False) * 3 // 2
-        graphs += _GRAPH_BYTES_PER_LAYER * len(stepper.passes.model.layers)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    held = max(free_at_start - free, 0)
-    allowed = min(int(total * settings.gpu_memory_utilization), held + free - _SPARE_BYTES)
-    logger.info(
-        "GPU memory: %.1f of %.1f GiB may be used. Weights and state take %.2f, a step %.2f, "
-        "and graphs %.2f.",
-        *(size / _GIB for size in (allowed, total, held, step, graphs)),
-    )
-    return (allowed - held) // sharers - step - graphs

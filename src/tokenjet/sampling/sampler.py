@@ -1,6 +1,7 @@
 """Draw each row's token. Plain settings need only device state, and so fit inside a graph."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -30,14 +31,18 @@ class Sampler:
         self.last_tokens, self._seeds = state[:, 0], state[:, 5:7]
         self._settings = state[:, 1:5].view(torch.float32)
         self._device, self._vocab_size = state.device, vocab_size
-        # Twice the times that a token was generated, plus 1 if the prompt has it.
-        self._seen = state.new_empty((rows, vocab_size), dtype=torch.int16)
         self._penalties = np.full((rows, 3), _NO_PENALTIES, np.float32)
         self._biases: list[Bias | None] = [None] * rows
         self._ends: list[tuple[int, ...]] = [()] * rows
         self._min_lengths = np.zeros(rows, np.int64)
         self._penalized, self._adjusted = np.zeros(rows, bool), np.zeros(rows, bool)
         self._alternatives = np.full(rows, -1)
+
+    @cached_property
+    def _seen(self) -> Tensor:
+        """For penalties: twice the times that a token was generated, and 1 if the prompt has it."""
+        shape = len(self.last_tokens), self._vocab_size
+        return self.last_tokens.new_empty(shape, dtype=torch.int16)
 
     def admit(self, admission: Admission) -> Ints:
         """Take on a request, and return its row's cells."""
