@@ -16,14 +16,16 @@ from tokenjet.runner.profile import fits, profile_step, trace
 from tokenjet.runner.roofline import Load, measure_rates
 from tokenjet.source import open_model
 
-BATCHES = (1, 2, 3, 4, 16, 17, 32, 64, 96, 100, 128, 160, 192, 224, 256, 300, 384)
+BATCHES = (1, 3, 4, 16, 17, 32, 40, 64, 80, 100, 128, 160, 192, 224, 256, 300, 384, 448, 512)
 LONG_CONTEXT = 32768
 
 
-def time_steps(model: str) -> None:
+def time_steps(model: str, kv: str) -> None:
     rates = measure_rates()
     print(f"Floors: {rates.bytes_per_us / 1e6:.2f} TB/s, {rates.flops_per_us / 1e6:.0f} TFLOP/s")
-    settings = EngineSettings(model, max_model_len=LONG_CONTEXT, max_num_seqs=max(BATCHES))
+    settings = EngineSettings(
+        model, max_model_len=LONG_CONTEXT, max_num_seqs=max(BATCHES), kv_cache_dtype=kv
+    )
     runner = Runner(open_model(model, None), settings)
     print(f"{'batch':>6}{'context':>9}{'µs':>9}{'floor':>9}  µs by stage")
     for load in (*(Load(batch, 1, 768) for batch in BATCHES), Load(1, 1, LONG_CONTEXT)):
@@ -35,8 +37,10 @@ def time_steps(model: str) -> None:
     runner.close()
 
 
-def time_runs(model: str) -> None:
-    with LLM(model, skip_tokenizer_init=True, max_model_len=8192, max_num_seqs=256) as llm:
+def time_runs(model: str, kv: str) -> None:
+    with LLM(
+        model, skip_tokenizer_init=True, max_model_len=8192, max_num_seqs=256, kv_cache_dtype=kv
+    ) as llm:
         workloads = Workloads(llm, SamplingParams, 256)
         mixed = workloads.mixed_lengths()
         workloads.seconds([(512, 64)] * 64)
@@ -51,6 +55,9 @@ def time_runs(model: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    model = parser.parse_args().model
-    time_steps(model)
-    time_runs(model)
+    parser.add_argument("--kv", default="auto")
+    parser.add_argument("--steps-only", action="store_true", help="leave out the two workloads")
+    args = parser.parse_args()
+    time_steps(args.model, args.kv)
+    if not args.steps_only:
+        time_runs(args.model, args.kv)
