@@ -286,7 +286,7 @@ def scatters_in_series(program):
 
 @pytest.mark.parametrize(("edges", "rounds"), [(BLOCK, 1), (BLOCK + 1, 1), (4 * BLOCK + 1, 3)])
 def test_every_round_in_a_chain_of_accumulations_ends_in_a_scatter(edges, rounds):
-    """TensorRT fuses rounds with no scatter between them, and each multiplies the build time."""
+    """TensorRT may fuse rounds with no scatter between them into a kernel that builds slowly."""
     links = 3  # few enough that a fused chain still builds, and fails here
 
     def function(x, ends):
