@@ -20,7 +20,7 @@ _SETTING_HELP = {
     "max_model_len": "The most tokens in a prompt and its answer. Default: as many as fit.",
     "max_num_seqs": "The most requests that run at once.",
     "max_num_batched_tokens": "The most tokens in one step.",
-    "gpu_memory_utilization": "The share of the GPU's memory to use.",
+    "gpu_memory_utilization": "The share of the GPU's memory for weights, a step and the KV cache.",
     "kv_cache_memory_bytes": "The KV cache's size, in place of that share.",
     "block_size": "Tokens in a KV block.",
     "kv_cache_dtype": "auto or fp8.",

@@ -29,8 +29,8 @@ class Budget:
     def cache_bytes(self, utilization: float, sharers: int) -> int:
         """For each of the `sharers` ranks on this card.
 
-        `utilization` covers what it does in vLLM: the weights, a plain step and the cache. The
-        rest comes on top, and out of the cache only where the card has no room for it.
+        `utilization` covers the weights, a plain step and the cache, as it does for dense models
+        in vLLM. The rest comes on top, and out of the cache only where the card has no room for it.
         """
         share = (int(self.total * utilization) - self.held) // sharers - self.step
         return min(share, (self.free - _SPARE_BYTES) // sharers - self.reserve)
