@@ -90,8 +90,8 @@ class _Groups:
         # Round r adds the sum from 2^r blocks earlier, if the group had begun by then.
         for exponent in range(((self._most - 1) // BLOCK).bit_length()):
             added = self._add(sums, sums, net.binary("SUB", blocks, 1 << exponent), first_block)
-            # The scatter moves nothing. It stops TensorRT from fusing the rounds into one kernel,
-            # whose code and build time would double with each.
+            # The scatter moves nothing. It keeps the rounds apart, as a precaution: TensorRT builds
+            # a chain of single blocks' sums slowly when no scatter separates them.
             moved = _move(net, net.permute(added, swap), blocks, onto=net.permute(sums, swap))
             sums = net.permute(moved, swap)
         return sums
