@@ -79,6 +79,53 @@ def test_branches_data_dependent_sizes_and_mutating_ops_run_in_pytorch(tmp_path)
         agree(each, function, (-torch.ones(1, 2),))
 
 
+def shift_if(condition, x):
+    return torch.cond(condition, lambda x: x + torch.tensor([1.0, 2.0]), torch.neg, (x,))
+
+
+def literals_in_nested_branches(x):
+    def many(x):
+        return shift_if(x.shape[0] > 4, x) * torch.tensor([3, 5])
+
+    def few(x):
+        return x[:, torch.tensor([1, 0])] + torch.tensor([6.0, 7.0]).add_(x.sum(0))
+
+    return torch.cond(x.shape[0] > 2, many, few, (x,)) - torch.tensor([8.0, 9.0])
+
+
+def literals_in_a_loop(x):
+    return torch.while_loop(
+        lambda step, x: step < torch.tensor(3),
+        lambda step, x: (step + 1, x * torch.tensor([2.0, 3.0])),
+        (torch.tensor(0), x),
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x: shift_if(x.shape[0] > 2, x), id="on_a_size"),
+        pytest.param(lambda x: shift_if(x.sum() > 9, x), id="on_data"),
+        literals_in_nested_branches,
+        literals_in_a_loop,
+    ],
+)
+def test_a_branch_or_a_loop_may_hold_tensor_literals(function, tmp_path):
+    program = compile_function(function, (whole(3, 2),), ({0: B},))
+    program.save(tmp_path / "program")
+    for each in program, trt.load(tmp_path / "program"):
+        for b in 1, 3, 8, 1:
+            agree(each, function, (torch.arange(2.0 * b).view(b, 2),), **EXACT)
+
+
+def test_literals_stay_in_the_branches_of_the_callers_exported_program():
+    exported = torch.export.export(Function(shift_if), (torch.tensor(True), whole(2)))
+    before = str(exported)
+    trt.compile(exported)
+    assert (str(exported), exported.constants) == (before, {})
+    assert exported.module()(torch.tensor(True), torch.zeros(2)).tolist() == [1, 2]
+
+
 def test_a_program_may_have_no_engine_or_an_engine_no_input():
     assert compile_function(lambda x: x, (whole(2),)).report.num_engines == 0
     check(lambda x: torch.arange(3) * 2, lambda: (whole(2),), None, [()])

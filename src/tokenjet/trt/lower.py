@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from tokenjet.trt.literals import hoist_literals
 from tokenjet.trt.registry import CONVERTERS, overload_of
 
 aten = torch.ops.aten
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 
 def lower(exported: ExportedProgram, extra: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
     """Decomposes every op that has no converter. Mutations become outputs."""
+    exported = hoist_literals(exported)
     targets = (node.target for node in exported.graph.nodes)
     custom = frozenset(op for op in targets if getattr(op, "namespace", "aten") != "aten")
     table = {op: function for op, function in _defaults(custom).items() if op not in CONVERTERS}
