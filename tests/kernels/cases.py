@@ -25,7 +25,7 @@ from tokenjet.kernels import (
     route,
     swiglu,
 )
-from tokenjet.kernels.experts_launch import Grouped
+from tokenjet.kernels.experts_launch import Grouped, by_row
 from tokenjet.kernels.gemm_triton import OneRow, Tiled
 from tokenjet.kernels.quantize import FP8, emit
 
@@ -285,6 +285,8 @@ CASES = {
     "decode-split": _p(attention_call, *_DECODES, (7, 1), 80, F32, block=5, sinks=True, splits=4),
     "decode-window": _p(attention_call, *_DECODES, (8, 1), 64, window=128, sinks=True, splits=2),
     "decode-fp8": _p(attention_call, *_DECODES, (4, 2), 128, fp8=True, splits=16),
+    "decode-lone": _p(attention_call, [1], [700], (8, 2), 128, splits=16),
+    "decode-lone-fp8": _p(attention_call, [1], [200], (4, 1), 128, fp8=True),
     "decode-many": _p(attention_call, [1] * 33, [200, 129, *range(31, 0, -1)], (16, 8), 128),
     "prefill": _p(attention_call, *_MIXED, (4, 2), 128),
     "prefill-odd": _p(attention_call, *_MIXED, (3, 1), 80, F32, block=5, sinks=True),
@@ -300,6 +302,7 @@ CASES = {
     "experts-few": _p(experts_call, Grouped(1, 64, 128, 3), "mxfp4", 3),
     "experts-mxfp4": _p(experts_call, Grouped(32, 128, 64, 3, sizes=2), "mxfp4", 75),
     "experts-gluon-few": _p(experts_call, _FEW, "mxfp4", 2, 768, 384),
+    "experts-gluon-row": _p(experts_call, by_row, "mxfp4", 3, 1120, 96),
     "experts-gluon": _p(experts_call, Grouped(32, 128, 64, 4, 4, 2, True), "mxfp4", 75, 320, 192),
     "experts-float32": _p(experts_call, experts.TACTICS[0].run, "plain", 40, 72, 40, dtype=F32),
     "experts-fp8": _p(experts_call, Grouped(16, 64, 256, 3), "group", 20, 272, 144),

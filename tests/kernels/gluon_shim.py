@@ -105,9 +105,17 @@ class Hopper:
         pass
 
 
+class Ampere:
+    def __init__(self):
+        self.async_copy = Copies()
+
+    def mma_v2(self, a, b, acc):
+        return tl.dot(a, b, acc)
+
+
 def install(monkeypatch):
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
-    stand_ins = {"gl": Language(), "hopper": Hopper()}
+    stand_ins = {"gl": Language(), "hopper": Hopper(), "ampere": Ampere()}
     for name, module in list(sys.modules.items()):
         if name.startswith("tokenjet.kernels."):
             for attribute, value in list(vars(module).items()):

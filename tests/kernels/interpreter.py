@@ -35,6 +35,14 @@ def _dot(self, a, b, acc, *precision):
     return interpreter.TensorHandle(product + acc.data, acc.dtype.scalar)
 
 
+def _multiply(self, a, b):
+    if a.dtype.scalar != tl.bfloat16:
+        return self.binary_op(a, b, np.multiply)
+    product = _wide(a.data, tl.bfloat16) * _wide(b.data, tl.bfloat16)
+    bits = _convert(product, tl.float32, tl.bfloat16).view(np.uint16)
+    return interpreter.TensorHandle(bits, tl.bfloat16)
+
+
 def _fma_bf16x2(*registers):
     a, b, c = (
         _wide(np.array(r, np.uint32, ndmin=1).view(np.uint16), tl.bfloat16) for r in registers
@@ -88,6 +96,7 @@ def install(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fmul", _multiply)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "get_bf16", bf16, raising=False)
     monkeypatch.setattr(launch, "_describe", lambda device: H100)

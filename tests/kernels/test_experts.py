@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tests.kernels.cases import BF16, expert_weights
-from tests.kernels.checks import error
-from tokenjet.kernels import mxfp4
+from tests.kernels.cases import BF16, expert_weights, experts_call
+from tests.kernels.checks import assert_matches, error
+from tokenjet.kernels import experts_launch, mxfp4
 from tokenjet.kernels.experts import EXPERTS, experts
-from tokenjet.kernels.launch import compiling
+from tokenjet.kernels.launch import Card, compiling
 from tokenjet.kernels.route import route, route_triton
 
 
@@ -23,6 +23,11 @@ def test_nan_logits_still_choose_distinct_experts(device):
     assert ids.tolist() == [[0, 1, 2, 3]] * 3
 
 
+def test_one_token_programs_refill_their_buffers_over_many_tiles(device, monkeypatch):
+    monkeypatch.setattr(experts_launch, "card", lambda tensor: Card(90, 2, 232448))
+    assert_matches(experts_call(experts_launch.by_row, "mxfp4", 1, 160, 96), device)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("form", "count", "chosen", "width", "inner"),
@@ -34,7 +39,7 @@ def test_every_tactic_at_real_shapes(form, count, chosen, width, inner):
     with torch.device("cuda"):
         up = expert_weights(form, count, 2 * inner, width, BF16)
         down = expert_weights(form, count, width, inner, BF16)
-        for tokens in (3, 61, 250, 2000):
+        for tokens in (2, 3, 61, 250, 2000):
             # Skewed, the first expert gets every token and the last gets none.
             for skew in (0, 30):
                 logits = torch.randn(tokens, count) + skew * torch.linspace(1, -1, count) ** 9

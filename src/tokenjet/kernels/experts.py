@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenjet.kernels import mxfp4
-from tokenjet.kernels.experts_launch import Grouped
+from tokenjet.kernels.experts_launch import Grouped, by_row
 from tokenjet.kernels.gemm import dequantize
 from tokenjet.kernels.launch import card, power_of_two
 from tokenjet.ops import Tactic, Tunable, custom_op
@@ -66,6 +66,21 @@ def _(x: Tensor, *rest: Any, **named: Any) -> Tensor:
     return torch.empty_like(x)
 
 
+def _suits_gluon(x: Tensor, up: Tensor) -> bool:
+    return (up.dtype, x.dtype, card(x).capability) == (torch.int16, torch.bfloat16, 90)
+
+
+def _load(x: Tensor, ids: Tensor, up: Tensor) -> float:
+    """An expert's tokens, on average."""
+    return power_of_two(len(x)) * ids.shape[1] / len(up)
+
+
+def _row_takes(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> bool:
+    """Whether few experts have two tokens, and whole rows fit in shared memory."""
+    short = max(x.shape[1], up.shape[1] * 8) <= 4096
+    return _suits_gluon(x, up) and short and _load(x, ids, up) <= 0.25
+
+
 def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> bool:
     """Whether `tile` fits the card, and is near enough to the experts' load to be worth timing."""
     weight_bytes = 0.54 if up.dtype == torch.int16 else up.element_size()
@@ -75,12 +90,11 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
     if tile.gluon:
         depths = x.shape[1], up.shape[1] * 8  # both GEMMs take two whole stages or more
         whole = all(depth % tile.depth == 0 and depth > tile.depth for depth in depths)
-        suited = (up.dtype, x.dtype, card(x).capability) == (torch.int16, torch.bfloat16, 90)
-        if not (suited and whole):
+        if not (_suits_gluon(x, up) and whole):
             return False
     elif up.dtype != x.dtype and tile.tokens * tile.rows > 128 * 128:
         return False  # a second accumulator would not fit the registers
-    load = power_of_two(len(x)) * ids.shape[1] / len(up)  # an expert's tokens, on average
+    load = _load(x, ids, up)
     if tile.tokens == 1:
         return load <= 1
     return tile.tokens <= max(4 * load, 16) and tile.tokens >= min(load, 128)
@@ -98,12 +112,15 @@ TILES = [replace(tile, gluon=True) for tile in _GLUON] + [Grouped(*sizes) for si
 )]
 TACTICS = [
     Tactic("any", Grouped(32, 64, 64, 2)),
+    Tactic("row", by_row, _row_takes),
     *(Tactic(str(tile), tile, partial(_takes, tile)) for tile in TILES),
 ]
 
 
 def _default(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> str:
     """The lowest tile that holds an expert's average load, or else the highest."""
+    if _row_takes(x, ids, weights, up):
+        return "row"
     fitting = [tile for tile in TILES if _takes(tile, x, ids, weights, up)]
     return str(min(fitting, key=lambda tile: (not tile.gluon, tile.tokens), default="any"))
 

@@ -35,7 +35,7 @@ def _operand(words: tl.tensor, factors: tl.tensor, MMA: tl.constexpr) -> tl.tens
 
 
 @gluon_jit()
-def _split_blocks(values: tl.tensor) -> tl.tensor:
+def split_blocks(values: tl.tensor) -> tl.tensor:
     values = gl.reshape(values, (values.shape[0], 8, 4, 2, 2, 2))
     return gl.split(gl.permute(values, (0, 1, 2, 3, 5, 4)))
 
@@ -96,7 +96,7 @@ def _multiply(
         hopper.fence_async_shared()  # wgmma reads through another proxy than the copies wrote by
         _fetch(buffers, sources, live, chunk + AHEAD, free, CHUNKS, DEPTH)
         for i in gl.static_range(DEPTH):
-            words = _split_blocks(buffers[1].index(slot + i).load(WORDS))
+            words = split_blocks(buffers[1].index(slot + i).load(WORDS))
             factors = _factors(buffers[2].index(slot + i).load(SCALES), words[0])
             # One block is unpacked while the tensor cores multiply the other.
             for g in gl.static_range(2):

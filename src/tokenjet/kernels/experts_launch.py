@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tokenjet.kernels.experts_gluon import grouped_mxfp4
+from tokenjet.kernels.experts_row import row_mxfp4
 from tokenjet.kernels.experts_triton import add_pairs, group_pairs, grouped_gemm
-from tokenjet.kernels.launch import cdiv, launch, power_of_two
+from tokenjet.kernels.launch import card, cdiv, launch, power_of_two
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,36 @@ class Grouped:
 
         active = gemm(x, up, up_scales, up_gains, up_bias, 2 * inner, True)
         parts = gemm(active, down, down_scales, down_gains, down_bias, width, False)
-        out = torch.empty_like(x)
-        launch(add_pairs, (tokens, cdiv(width, 1024)), parts, ids, weights, out, width,
-               COUNT=count, BLOCK=1024)
+        return _weighted_sum(parts, ids, weights)
+
+
+def by_row(
+    x: Tensor, ids: Tensor, weights: Tensor,
+    up: Tensor, up_scales: Tensor, up_gains: Tensor, up_bias: Tensor | None,
+    down: Tensor, down_scales: Tensor, down_gains: Tensor, down_bias: Tensor | None, limit: float,
+) -> Tensor:
+    """Run MXFP4 experts for each pair alone, with two programs on every multiprocessor."""
+    pairs = ids.numel()
+
+    def gemm(x: Tensor, w: Tensor, *terms: Tensor | None, gated: bool) -> Tensor:
+        tiles = w.shape[1]
+        each = max(cdiv(tiles * pairs, 2 * card(x).multiprocessors), 1)
+        out = x.new_empty((pairs, tiles * 16 // (1 + gated)))
+        launch(
+            row_mxfp4, (cdiv(tiles, each), pairs), x, w, *terms, out, ids, limit, N=tiles * 16,
+            K=x.shape[1], COUNT=ids.shape[1], GATED=gated, CLAMPED=limit > 0,
+            STAGES=1 if gated else 3,
+        )
         return out
+
+    active = gemm(x, up, up_scales, up_gains, up_bias, gated=True)
+    parts = gemm(active, down, down_scales, down_gains, down_bias, gated=False)
+    return _weighted_sum(parts, ids, weights)
+
+
+def _weighted_sum(parts: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    (tokens, count), width = ids.shape, parts.shape[1]
+    out = parts.new_empty((tokens, width))
+    launch(add_pairs, (tokens, cdiv(width, 1024)), parts, ids, weights, out, width, COUNT=count,
+           BLOCK=1024)
+    return out

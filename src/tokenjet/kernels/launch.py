@@ -21,11 +21,14 @@ try:
     import triton.language as tl
     from triton.experimental import gluon
     from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia import hopper
+    from triton.experimental.gluon.language.nvidia import ampere, hopper
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton is for Linux only, and the CPU path runs without it.
-    triton = tl = gluon = gl = hopper = TensorDescriptor = None
+    triton = tl = gluon = gl = ampere = hopper = TensorDescriptor = None
+
+# What a kernel pulls into L2 while those ahead of it finish. More measured slower.
+PREFETCH_BYTES = 4 << 20
 
 _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
 

@@ -77,34 +77,43 @@ def unpack(words: Tensor, scales: Tensor, gain: Tensor) -> Tensor:
 
 
 @jit()
+def _times(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 zeros;
+        mov.b32 zeros, 0x80008000;
+        fma.rn.bf16x2 $0, $1, $2, zeros;
+        }""",
+        "=r,r,r", [values, factors], tl.bfloat16, True, 2,
+    )
+
+
+@jit()
 def expand(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """Each word's four values times its factor (a bfloat16's bits), along two new dimensions."""
+    """Each word's four values along two new dimensions, times any `factors` (bfloat16 bits)."""
     # Two words at a time. No bit that a shift carries into the other word survives its mask.
     j0, j1, j2, j3 = tl.inline_asm_elementwise(
         """{
-        .reg .b32 a, b, c, d, e, f;
-        and.b32 a, $4, 0x81C081C0;
-        shl.b32 b, $4, 3;
-        and.b32 b, b, 0x81C081C0;
-        shl.b32 c, $4, 6;
-        and.b32 c, c, 0x81C081C0;
-        shl.b32 d, $4, 1;
-        and.b32 d, d, 0x80008000;
-        shr.b32 e, $4, 5;
-        and.b32 e, e, 0x01000100;
-        shr.b32 f, $4, 4;
-        and.b32 f, f, 0x00C000C0;
-        or.b32 d, d, e;
-        or.b32 d, d, f;
-        mov.b32 e, 0x80008000;
-        mov.b32 f, $5;
-        fma.rn.bf16x2 $0, a, f, e;
-        fma.rn.bf16x2 $1, b, f, e;
-        fma.rn.bf16x2 $2, c, f, e;
-        fma.rn.bf16x2 $3, d, f, e;
+        .reg .b32 a, b, c;
+        and.b32 $0, $4, 0x81C081C0;
+        shl.b32 a, $4, 3;
+        and.b32 $1, a, 0x81C081C0;
+        shl.b32 a, $4, 6;
+        and.b32 $2, a, 0x81C081C0;
+        shl.b32 a, $4, 1;
+        and.b32 a, a, 0x80008000;
+        shr.b32 b, $4, 5;
+        and.b32 b, b, 0x01000100;
+        shr.b32 c, $4, 4;
+        and.b32 c, c, 0x00C000C0;
+        or.b32 a, a, b;
+        or.b32 $3, a, c;
         }""",
-        "=r,=r,=r,=r,r,r", [words, factors], (tl.bfloat16,) * 4, True, 2,
+        "=&r,=&r,=&r,=&r,r", [words], (tl.bfloat16,) * 4, True, 2,
     )
+    if factors is not None:
+        j0, j1 = _times(j0, factors), _times(j1, factors)
+        j2, j3 = _times(j2, factors), _times(j3, factors)
     return tl.join(tl.join(j0, j2), tl.join(j1, j3))
 
 
