@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenjet.kernels.launch import jit, power_of_two, tl
+from tokenjet.kernels.launch import jit, power_of_two, prefetch, tl
 from tokenjet.kernels.quantize import FP8, emit, to_fp8
 
 
@@ -75,6 +75,30 @@ def absorb(
 
 
 @jit()
+def _locate(
+    cache: tl.tensor, table: tl.tensor, key: tl.tensor, end: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+) -> tl.tensor:
+    """Where each key is, as a column. Its value is PAGE · SIZE further on."""
+    held = tl.minimum(key, end - 1).to(tl.uint32)  # what lies past the end may be NaN
+    block = tl.load(table + held // PAGE).to(tl.int64)
+    return cache + (block * (KV_HEADS * 2 * PAGE * SIZE) + held % PAGE * SIZE)[:, None]
+
+
+@jit()
+def prefetch_cached(
+    cache: tl.tensor, table: tl.tensor, first: tl.tensor, end: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+) -> None:
+    """Start to pull one head's keys and values into L2, from `first` up to `end`."""
+    BYTES: tl.constexpr = SIZE * cache.dtype.element_ty.primitive_bitwidth // 8
+    for start in range(first, end, 64):
+        at = _locate(cache, table, start + tl.arange(0, 64), end, KV_HEADS, SIZE, PAGE)
+        prefetch(at, tl.arange(0, 2)[None, :], BYTES)
+        prefetch(at + PAGE * SIZE, tl.arange(0, 2)[None, :], BYTES)
+
+
+@jit()
 def attend_cached(
     acc: tl.tensor, top: tl.tensor, total: tl.tensor, q: tl.tensor, oldest: tl.tensor,
     cache: tl.tensor, table: tl.tensor, first: tl.tensor, end: tl.tensor, scale: tl.tensor,
@@ -86,9 +110,7 @@ def attend_cached(
         q = q.to(tl.float16)  # the one type that FP8 widens to in a single instruction
     for start in range(first, end, BN):
         key = start + tl.arange(0, BN)
-        held = tl.minimum(key, end - 1).to(tl.uint32)  # what lies past the end may be NaN
-        block = tl.load(table + held // PAGE).to(tl.int64)
-        at = cache + (block * (KV_HEADS * 2 * PAGE * SIZE) + held % PAGE * SIZE)[:, None]
+        at = _locate(cache, table, key, end, KV_HEADS, SIZE, PAGE)
         if q.shape[1] != SIZE:
             k, v = tl.load(at + d, d < SIZE, 0.0), tl.load(at + PAGE * SIZE + d, d < SIZE, 0.0)
         else:

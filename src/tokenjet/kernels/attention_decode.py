@@ -5,11 +5,10 @@ from __future__ import annotations
 from torch import Tensor, float32
 
 from tokenjet.kernels import attention
-from tokenjet.kernels.attention import attend_cached, start_softmax, store_output
+from tokenjet.kernels.attention import attend_cached, prefetch_cached, start_softmax, store_output
+from tokenjet.kernels.attention_tiles import MAX_SPLITS, keys_ahead, tile_for
 from tokenjet.kernels.launch import jit, launch, let_next_start, power_of_two, tl, wait_for_inputs
 from tokenjet.ops import custom_op
-
-MAX_SPLITS = 128
 
 
 @custom_op("tokenjet::decode_attention", mutates_args=("out",))
@@ -40,13 +39,13 @@ def _share(
     return oldest, tl.cdiv(tl.maximum(tl.cdiv(length - oldest, splits), tl.load(span)), 64) * 64
 
 
-@jit("window", "table_stride")
+@jit("window", "table_stride", "ahead")
 def _decode(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     out: tl.tensor, sinks: tl.tensor, out_scale: tl.tensor, span: tl.tensor, parts: tl.tensor,
-    part_logs: tl.tensor, window: int, table_stride: int, scale: float, v_scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    BD: tl.constexpr, BG: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    part_logs: tl.tensor, window: int, table_stride: int, ahead: int, scale: float,
+    v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    PAGE: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # One tile holds all the query heads of a KV head, so its keys are read once.
     kv_head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -57,15 +56,17 @@ def _decode(
     member, d = tl.arange(0, BG), tl.arange(0, BD)[None, :]
     head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
     acc, top, total = start_softmax(sinks, head, split == 0, BD)
+    end = tl.minimum(first + share, length)
+    cache, table = cache + kv_head * (2 * PAGE * SIZE), tables + row * table_stride
+    if PDL:
+        prefetch_cached(cache, table, first, tl.minimum(first + ahead, end), KV_HEADS, SIZE, PAGE)
     wait_for_inputs(PDL)
     if first < length:
         inside = (member < GROUP)[:, None] & (d < SIZE)
         q_at = qkv + (sequence * (GROUP + 2) * KV_HEADS + head[:, None]) * SIZE + d
         q = tl.load(q_at, inside, 0.0)
         acc, top, total = attend_cached(
-            acc, top, total, q, None, cache + kv_head * (2 * PAGE * SIZE),
-            tables + row * table_stride, first, tl.minimum(first + share, length), scale,
-            KV_HEADS, SIZE, PAGE, BN,
+            acc, top, total, q, None, cache, table, first, end, scale, KV_HEADS, SIZE, PAGE, BN
         )
         acc *= (v_scale / total)[:, None]
         index = sequence * GROUP * KV_HEADS + head
@@ -97,22 +98,6 @@ def _merge(
     store_output(out + index * SIZE + d, merged, (d < SIZE) & (length > 0), out_scale)
 
 
-def tile_for(cache: Tensor, programs: int) -> tuple[int, int, int]:
-    """Keys a tile, warps and pipeline stages, as measured on an H100."""
-    key_bytes = power_of_two(cache.shape[4]) * cache.element_size()
-    if key_bytes > 256:
-        return 32, 4, 2
-    # Five stages hold two tiles and three hold one, since the block ids run ahead of them.
-    if 128 <= programs <= 256:  # one or two an SM, where a lone warp saves the barriers' latency
-        return 32, 1, 5
-    if cache.element_size() == 1:
-        return (64, 4, 5) if programs < 128 else (64, 2, 5)
-    if programs < 128:
-        return 64, 2, 3
-    # Two tiles in flight let the longest sequences keep memory busy once the rest have ended.
-    return (64, 2, 5) if key_bytes == 256 and cache.element_size() == 2 else (64, 4, 3)
-
-
 @decode_attention.register_kernel("cuda")
 def decode_attention_triton(
     qkv: Tensor, cache: Tensor, tables: Tensor, rows: Tensor, lengths: Tensor, out: Tensor,
@@ -122,15 +107,16 @@ def decode_attention_triton(
     terms = attention.kernel_terms(cache, out, k_scale, v_scale)
     count, kv_heads, size = len(rows), terms["KV_HEADS"], terms["SIZE"]
     heads = out.shape[1] // size
-    keys, warps, stages = tile_for(cache, count * kv_heads)
+    keys, warps, stages = tile_for(cache, count)
     parts = part_logs = None
     if splits > 1:
         parts = qkv.new_empty((count, heads, splits, size), dtype=float32)
         part_logs = qkv.new_empty((count, heads, splits), dtype=float32)
     launch(
         _decode, (kv_heads, count, splits), qkv, cache, tables, rows, lengths, out, sinks,
-        out_scale, span, parts, part_logs, window, tables.stride(0), **terms,
-        BG=max(power_of_two(terms["GROUP"]), 16), BN=keys, num_warps=warps, num_stages=stages,
+        out_scale, span, parts, part_logs, window, tables.stride(0),
+        keys_ahead(cache, count, splits), **terms, BG=max(power_of_two(terms["GROUP"]), 16),
+        BN=keys, num_warps=warps, num_stages=stages,
     )
     if parts is not None:
         launch(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenjet.kernels.launch import (
+    PREFETCH_BYTES,
     TensorDescriptor,
     cdiv,
     jit,
@@ -23,9 +24,6 @@ from tokenjet.kernels.launch import (
 )
 from tokenjet.kernels.quantize import FP8, GROUP, quantize_triton, scale_kind, to_fp8
 from tokenjet.kernels.swiglu import sigmoid
-
-# What a GEMM pulls into L2 while the kernels ahead of it finish. More measured slower.
-PREFETCH_BYTES = 4 << 20
 
 
 @jit()

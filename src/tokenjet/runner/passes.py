@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from tokenjet.core.step import Ints, StepPlan
+from tokenjet.core.step import StepPlan
 from tokenjet.graphs import Graph, GraphPool
-from tokenjet.kernels.attention_decode import MAX_SPLITS
-from tokenjet.kernels.launch import card, cdiv
+from tokenjet.kernels.attention_tiles import FEWEST_KEYS, Splitter
 from tokenjet.kernels.prepare import prepare_inputs
 from tokenjet.layers.paged import LayerCache, PagedBatch, Sequences
 from tokenjet.models.decoder import Decoder
@@ -27,7 +26,6 @@ R = TypeVar("R")
 
 # Past this many tokens a step is long enough to hide its launches.
 MOST_GRAPH_TOKENS = 2048
-_FEWEST_KEYS = 64  # for one program of decode attention
 
 
 class Drawn(NamedTuple):
@@ -78,16 +76,14 @@ class Passes:
             range(512, 1024, 64),
             range(1024, MOST_GRAPH_TOKENS, 128),
         )
-        # Sequences of decode attention that it takes to fill the GPU.
-        programs = 2 * card(inputs.rows).multiprocessors if inputs.rows.is_cuda else 1
-        self._wave = cdiv(programs, model.layers[0].attention.num_kv_heads)
+        self._splitter = Splitter(caches[0].pages)
 
     def decode(self, plan: StepPlan) -> Drawn:
         """A step in which every sequence adds one token."""
         size = len(plan.rows)
         if self._pool is not None:
             size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, size)]
-        span, splits = self._share_keys(plan.starts, size)
+        span, splits = self._splitter.share(plan.starts, size)
         self._inputs.upload(plan, size, size, span)
         if self._pool is None:
             return self.run_decode(size, splits)
@@ -104,7 +100,7 @@ class Passes:
             return self._draw_last(self.trunk(plan, num_decodes), len(plan.rows))
         # One prompt alone has one form of attention, so its whole step is a single graph.
         tokens = self.trunk_sizes[bisect.bisect_left(self.trunk_sizes, tokens)]
-        self._inputs.upload(plan, 1, tokens, _FEWEST_KEYS)
+        self._inputs.upload(plan, 1, tokens, FEWEST_KEYS)
         if self._in_pieces:
             self._describe(1, 0, 1)
         graph = self._lone_graphs[tokens]
@@ -118,7 +114,7 @@ class Passes:
         if self._pool is not None and tokens <= self.trunk_sizes[-1]:
             tokens = self.trunk_sizes[bisect.bisect_left(self.trunk_sizes, tokens)]
             graph = self._trunk_graphs[tokens]
-        span, splits = self._share_keys(plan.starts[:num_decodes], num_decodes)
+        span, splits = self._splitter.share(plan.starts[:num_decodes], num_decodes)
         # A graph looks for its tokens' sequences among all rows.
         padded = count if graph is None else self._setup.max_seqs
         self._inputs.upload(plan, padded, tokens, span)
@@ -141,7 +137,7 @@ class Passes:
 
     def splits_at(self, size: int) -> int:
         """The programs that share a long sequence's keys in a batch of this size."""
-        return min(max(cdiv(2 * self._wave, size), 4), MAX_SPLITS)
+        return self._splitter.splits_at(size)
 
     def reserve_windows(self, reduce: AllReduce) -> None:
         """With several ranks, before `capture`: register the windows that all graphs will use."""
@@ -171,15 +167,6 @@ class Passes:
         self._lone_graphs.clear()
         if self._pool is not None:
             self._pool.close()
-
-    def _share_keys(self, contexts: Ints, size: int) -> tuple[int, int]:
-        """The span and the splits of decode attention. `contexts` start with the longest."""
-        if not len(contexts):
-            return _FEWEST_KEYS, 1
-        span = max(int(contexts.sum()) // self._wave, _FEWEST_KEYS)
-        if self._setup.cache_dtype.itemsize == 1 and span > 256:
-            span = max(span // 2, 256)  # FP8 needs twice the programs to keep as many bytes moving
-        return span, self.splits_at(size) if contexts[0] > 1.5 * span else 1
 
     def _describe(self, count: int, num_decodes: int, splits: int) -> None:
         sequences, inputs = self._sequences, self._inputs
