@@ -75,7 +75,8 @@ def measure(stepper: Stepper, unused_at_start: int, graphs: bool) -> Budget:
     reserve = max(_peak(stepper, setup.max_tokens, costliest=True).reserved, plain.reserved)
     if graphs:
         tokens = max(passes.trunk_sizes[-1], setup.max_seqs)
-        reserve += _peak(stepper, tokens, costliest=False).reserved * 3 // 2
+        graphed = plain if tokens == setup.max_tokens else _peak(stepper, tokens, costliest=False)
+        reserve += graphed.reserved * 3 // 2
         reserve += _GRAPH_BYTES_PER_LAYER * len(passes.model.layers)
     free, total = torch.cuda.mem_get_info()
     return Budget(total, held, free, plain.allocated, reserve)

@@ -119,7 +119,7 @@ class Runner:
         layout, graphs = stepper.layout, on_gpu and not settings.enforce_eager
         if graphs and self._reduce is not None:
             stepper.passes.reserve_windows(self._reduce)
-        if on_gpu:
+        if on_gpu:  # also for a cache of a given size, so that a step too large fails at the start
             needs = budget.measure(stepper, unused_at_start, graphs)
             share = settings.gpu_memory_utilization
             needs.log(share)
