@@ -3,17 +3,24 @@
     python benchmarks/cliffs.py /dev/shm/llama-8b
 
 It times decode steps at sizes between the tuned ones and at a long context, each beside its floor,
-then the GPU's idle share of the steady workload, and what top-p and top-k cost the mixed one.
+then the host's work for a step, what top-p 0.9 with top-k 50 costs the mixed workload, and the
+GPU's idle share of the steady one.
 """
 
 import argparse
+import operator
+import statistics
+import time
+from unittest import mock
 
 from tokenjet import LLM, SamplingParams
 from tokenjet.cli.workloads import Workloads
 from tokenjet.core.settings import EngineSettings
+from tokenjet.core.step import StepResult
 from tokenjet.runner import Runner
 from tokenjet.runner.profile import fits, profile_step, trace
 from tokenjet.runner.roofline import Load, measure_rates
+from tokenjet.runner.stepper import PendingStep
 from tokenjet.source import open_model
 
 BATCHES = (1, 3, 4, 16, 17, 32, 40, 64, 80, 100, 128, 160, 192, 224, 256, 300, 384, 448, 512)
@@ -27,27 +34,45 @@ def time_steps(model: str, kv: str) -> None:
         model, max_model_len=LONG_CONTEXT, max_num_seqs=max(BATCHES), kv_cache_dtype=kv
     )
     runner = Runner(open_model(model, None), settings)
-    print(f"{'batch':>6}{'context':>9}{'µs':>9}{'floor':>9}  µs by stage")
+    print(f"{'batch':>6}{'context':>9}{'µs':>9}{'floor':>9}{'profiled':>9}  µs by stage")
     for load in (*(Load(batch, 1, 768) for batch in BATCHES), Load(1, 1, LONG_CONTEXT)):
         if fits(load, runner.limits):
             step = profile_step(runner, load, rates, SamplingParams(temperature=0))
             floor_us = sum(stage.floor_us for stage in step.stages)
             stages = ", ".join(f"{stage.name} {stage.time_us:.0f}" for stage in step.stages)
-            print(f"{load.sequences:6}{load.length:9}{step.step_us:9.0f}{floor_us:9.0f}  {stages}")
+            times = "".join(f"{us:9.0f}" for us in (step.unprofiled_us, floor_us, step.step_us))
+            print(f"{load.sequences:6}{load.length:9}{times}  {stages}")
     runner.close()
 
 
-def time_runs(model: str, kv: str) -> None:
+def host_ms(workloads: Workloads) -> float:
+    """The median time from one wait for the GPU to the next, while 512 requests decode."""
+    starts, ends, wait = [], [], PendingStep.wait
+
+    def timed(step: PendingStep) -> StepResult:
+        starts.append(time.perf_counter())
+        result = wait(step)
+        ends.append(time.perf_counter())
+        return result
+
+    with mock.patch.object(PendingStep, "wait", timed):
+        workloads.seconds([(16, 64)] * 512)
+    return 1e3 * statistics.median(map(operator.sub, starts[1:], ends))
+
+
+def time_runs(model: str, kv: str, batch: int, filters: bool) -> None:
     with LLM(
-        model, skip_tokenizer_init=True, max_model_len=8192, max_num_seqs=256, kv_cache_dtype=kv
+        model, skip_tokenizer_init=True, max_model_len=8192, max_num_seqs=512, kv_cache_dtype=kv
     ) as llm:
-        workloads = Workloads(llm, SamplingParams, 256)
-        mixed = workloads.mixed_lengths()
-        workloads.seconds([(512, 64)] * 64)
-        plain = workloads.seconds(mixed, temperature=0.8)
-        filtered = workloads.seconds(mixed, temperature=0.8, top_p=0.9, top_k=50)
-        print(f"mixed: {plain:.2f} s, and {filtered:.2f} s with top-p 0.9 and top-k 50", flush=True)
-        kernels, idle_us = trace(lambda: workloads.seconds([(512, 512)] * 256))
+        workloads = Workloads(llm, SamplingParams, batch)
+        workloads.seconds([(512, 8)] * 16)
+        print(f"host: {host_ms(workloads):.2f} ms a step of 512 requests", flush=True)
+        if filters:
+            mixed = workloads.mixed_lengths()
+            plain = workloads.seconds(mixed, temperature=0.8)
+            filtered = workloads.seconds(mixed, temperature=0.8, top_p=0.9, top_k=50)
+            print(f"mixed: {plain:.2f} s, and {filtered:.2f} s with top-p and top-k", flush=True)
+        kernels, idle_us = trace(lambda: workloads.seconds([(512, 512)] * batch))
         busy_us = sum(time_us for _, time_us in kernels)
         print(f"steady: the GPU is idle for {idle_us / (idle_us + busy_us):.2%}")
 
@@ -56,8 +81,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--kv", default="auto")
-    parser.add_argument("--steps-only", action="store_true", help="leave out the two workloads")
+    parser.add_argument("--batch", type=int, default=256, help="of the steady workload")
+    parser.add_argument("--steps-only", action="store_true", help="leave out the workloads")
+    parser.add_argument("--no-filters", action="store_true", help="leave out the mixed workload")
     args = parser.parse_args()
     time_steps(args.model, args.kv)
     if not args.steps_only:
-        time_runs(args.model, args.kv)
+        time_runs(args.model, args.kv, args.batch, not args.no_filters)

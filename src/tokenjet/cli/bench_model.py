@@ -91,11 +91,12 @@ def _profile(settings: EngineSettings, traces: Path) -> None:
 
 
 def print_profile(name: str, profile: "StepProfile") -> None:
-    print(f"\n{name}: {profile.step_us:,.0f} µs a step, GPU idle {profile.idle_share:.1%}")
-    print(f"  {'stage':10}{'µs':>9}{'floor':>9}{'share':>7}  kernels")
+    print(f"\n{name}: {profile.step_us:,.0f} µs a step, GPU idle {profile.idle_share:.1%}", end="")
+    print(f"; {profile.unprofiled_us:,.0f} µs unprofiled" if profile.unprofiled_us else "")
+    print(f"  {'stage':10}{'kernel':34}{'µs':>9}{'floor':>9}{'share':>7}")
     for stage in sorted(profile.stages, key=lambda stage: -stage.time_us):
-        kernels = ", ".join(f"{name[:32]} {us:,.0f}" for name, us in stage.kernels.items())
-        share = stage.floor_us / max(stage.time_us, 1e-3)
-        print(
-            f"  {stage.name:10}{stage.time_us:9,.0f}{stage.floor_us:9,.0f}{share:7.0%}  {kernels}"
-        )
+        for kernel, time_us in sorted(stage.kernels.items(), key=lambda item: -item[1]):
+            line = f"  {stage.name:10}{kernel[:32]:34}{time_us:9,.0f}"
+            if floor_us := stage.kernel_floors.get(kernel):
+                line += f"{floor_us:9,.0f}{floor_us / max(time_us, 1e-3):7.0%}"
+            print(line)

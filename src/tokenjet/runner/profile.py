@@ -1,11 +1,12 @@
 """Time a step's kernels on the GPU, and set each stage beside its floor."""
 
 import re
+import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import cycle
+from dataclasses import dataclass, field, replace
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ _STAGES = {
     "attention": ("_decode", "_merge", "_prefill"),
     "norm": ("_rms_norm",),
     "rope": ("_rope_cache",),
-    "experts": ("_route", "group", "add_pairs"),
+    "experts": ("_route", "group", "row_mxfp4", "add_pairs"),
     "sampling": ("_find_cutoffs", "_draw", "_pick"),
     "inputs": ("_write_cells", "_prepare", "Memcpy"),
 }
@@ -33,6 +34,7 @@ class Stage:
     name: str
     kernels: dict[str, float]  # microseconds a step
     floor_us: float
+    kernel_floors: dict[str, float] = field(default_factory=dict)  # none for a mere helper
 
     @property
     def time_us(self) -> float:
@@ -44,6 +46,7 @@ class StepProfile:
     step_us: float
     idle_share: float
     stages: list[Stage]
+    unprofiled_us: float | None = None  # the median step without the profiler, which adds gaps
 
 
 def trace(
@@ -111,32 +114,53 @@ def profile_step(
             used = cache.pages[: len(first.block_writes)]
             used.copy_(torch.randn(used.shape[1:], device=used.device))
 
-    def run(plan: StepPlan, times: int) -> None:
+    def run(plan: StepPlan, times: int, ends: list[torch.cuda.Event] | None = None) -> None:
         pending = []
         for _ in range(times):
             runner.forward(plan)
             pending.append(runner.sample(None))
+            if ends is not None:
+                ends.append(torch.cuda.Event(enable_timing=True))
+                ends[-1].record()
             if len(pending) == 2:
                 pending.pop(0).wait()
         pending[0].wait()
 
     again = replace(first, admissions=(), block_writes=first.block_writes[:0])
     run(first, 2)
+    ends: list[torch.cuda.Event] = []
+    run(again, steps + 1, ends)
+    torch.cuda.synchronize()
+    unprofiled_us = 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairwise(ends))
     kernels, idle_us = trace(lambda: run(again, steps), path)
 
     gemms = list(gemm_floors(passes.model, load, rates))
-    cache_bytes = passes.caches[0].pages.element_size()
-    floors = defaultdict(float, other_floors(passes.model, load, rates, cache_bytes))
-    for name, floor_us in gemms:
-        floors[name] += floor_us
-    order, gemm = cycle(name for name, _ in gemms), "inputs"
+    others = other_floors(passes.model, load, rates, passes.caches[0].pages.element_size())
+    total_us = idle_us + sum(time_us for _, time_us in kernels)
+    stages = group_stages(kernels, steps, gemms, others)
+    return StepProfile(total_us / steps, idle_us / total_us, stages, unprofiled_us)
+
+
+def group_stages(
+    kernels: list[tuple[str, float]],
+    steps: int,
+    gemms: list[tuple[str, float]],
+    others: dict[str, float],
+) -> list[Stage]:
+    """Sort the kernels of `steps` steps into stages, given the floors of one step."""
     times: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    floors: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    order, gemm = cycle(gemms), "inputs"
     for name, time_us in kernels:
         if _GEMM.search(name):
-            gemm = next(order)
+            gemm, floor_us = next(order)
+            floors[gemm][name] += floor_us / steps
         # A kernel of no other stage finishes the GEMM before it.
         stage = next((stage for stage, starts in _STAGES.items() if name.startswith(starts)), gemm)
         times[stage][name] += time_us / steps
-    total_us = idle_us + sum(time_us for _, time_us in kernels)
-    stages = [Stage(name, dict(by_kernel), floors[name]) for name, by_kernel in times.items()]
-    return StepProfile(total_us / steps, idle_us / total_us, stages)
+    for stage in others.keys() & times.keys():
+        floors[stage][max(times[stage], key=times[stage].__getitem__)] = others[stage]
+    return [
+        Stage(stage, dict(by_kernel), sum(floors[stage].values()), dict(floors[stage]))
+        for stage, by_kernel in times.items()
+    ]

@@ -1,0 +1,33 @@
+from tokenjet.cli.bench_model import print_profile
+from tokenjet.runner.profile import StepProfile, group_stages
+
+STEP = [
+    ("_prepare", 2.0),
+    ("_tiled", 10.0),
+    ("_decode", 8.0),
+    ("_merge", 1.0),
+    ("nvjet_sm90", 20.0),
+    ("_tiled", 10.0),
+    ("_add_splits", 2.0),
+    ("_one_row", 40.0),
+]
+GEMMS = [("qkv", 9.0), ("out", 15.0), ("out", 4.0), ("lm_head", 38.0)]
+
+
+def test_each_kernel_is_printed_beside_its_own_floor(capsys):
+    stages = group_stages(STEP * 2, 2, GEMMS, {"attention": 6.0, "experts": 0.0})
+    floors = {stage.name: stage.floor_us for stage in stages}
+    assert floors == {"inputs": 0, "qkv": 9, "attention": 6, "out": 19, "lm_head": 38}
+    print_profile("decode", StepProfile(100, 0.07, stages, 95))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.strip().splitlines()]
+    assert lines[0] == "decode: 100 µs a step, GPU idle 7.0%; 95 µs unprofiled"
+    assert lines[2:] == [
+        "lm_head _one_row 40 38 95%",
+        "out nvjet_sm90 20 15 75%",
+        "out _tiled 10 4 40%",
+        "out _add_splits 2",
+        "qkv _tiled 10 9 90%",
+        "attention _decode 8 6 75%",
+        "attention _merge 1",
+        "inputs _prepare 2",
+    ]
