@@ -119,7 +119,7 @@ TACTICS = [
 
 def _default(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> str:
     """The lowest tile that holds an expert's average load, or else the highest."""
-    if _row_takes(x, ids, weights, up):
+    if len(x) <= 2 and _row_takes(x, ids, weights, up):
         return "row"
     fitting = [tile for tile in TILES if _takes(tile, x, ids, weights, up)]
     return str(min(fitting, key=lambda tile: (not tile.gluon, tile.tokens), default="any"))

@@ -79,10 +79,11 @@ def by_row(
 ) -> Tensor:
     """Run MXFP4 experts for each pair alone, with two programs on every multiprocessor."""
     pairs = ids.numel()
+    programs_per_pair = max(2 * card(x).multiprocessors // max(pairs, 1), 1)
 
     def gemm(x: Tensor, w: Tensor, *terms: Tensor | None, gated: bool) -> Tensor:
         tiles = w.shape[1]
-        each = max(cdiv(tiles * pairs, 2 * card(x).multiprocessors), 1)
+        each = cdiv(tiles, programs_per_pair)
         out = x.new_empty((pairs, tiles * 16 // (1 + gated)))
         launch(
             row_mxfp4, (cdiv(tiles, each), pairs), x, w, *terms, out, ids, limit, N=tiles * 16,

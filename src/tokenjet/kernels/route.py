@@ -24,7 +24,7 @@ def route(
     """The int32 ids and float32 weights, `[tokens, count]`, of the best experts, best first.
 
     Weights are a softmax over the chosen experts if `normalize`, and otherwise over all of them.
-    A token whose slot is negative is padding: its ids are -1, so it costs no expert any work.
+    A token whose slot is negative is padding: its ids are -1, so it joins no expert's group.
     """
     best, ids = (t[:, :count] for t in logits.float().sort(dim=1, descending=True, stable=True))
     weights = best.softmax(1) if normalize else logits.float().softmax(1).gather(1, ids)
