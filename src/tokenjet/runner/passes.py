@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-# Past this many tokens a step is long enough to hide its launches.
-MOST_GRAPH_TOKENS = 2048
+# Past this many tokens, a step of a model this wide is long enough to hide its launches.
+MOST_GRAPH_TOKENS, _WIDE = 2048, 4096
 
 
 class Drawn(NamedTuple):
@@ -43,6 +43,11 @@ class Trunk(NamedTuple):
 
 def _ladder(largest: int, *rungs: range) -> list[int]:
     return [size for rung in rungs for size in rung if size < largest] + [largest]
+
+
+def _most_graph_tokens(width: int) -> int:
+    """A narrower model needs more tokens for that, and its graphs take no more memory for them."""
+    return MOST_GRAPH_TOKENS * min(max(_WIDE // width, 1), 4)
 
 
 class Passes:
@@ -69,12 +74,14 @@ class Passes:
             range(384, setup.max_seqs, 128),
         )
         self.trunk_sizes = _ladder(
-            min(setup.max_tokens, MOST_GRAPH_TOKENS),
+            min(setup.max_tokens, _most_graph_tokens(model.shape.hidden_size)),
             range(16, 64, 16),
             range(64, 256, 32),
             range(256, 448, 64),
             range(512, 1024, 64),
-            range(1024, MOST_GRAPH_TOKENS, 128),
+            range(1024, 2048, 128),
+            range(2048, 4096, 512),
+            range(4096, setup.max_tokens, 1024),
         )
         self._splitter = Splitter(caches[0].pages)
 
