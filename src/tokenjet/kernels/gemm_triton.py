@@ -52,7 +52,7 @@ def _one_row(
     x: tl.tensor, w: tl.tensor, out: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor,
     bias: tl.tensor, out_scale: tl.tensor, N: int, K: int, ws_n: int,
     GATED: tl.constexpr, PRELOAD: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    PDL: tl.constexpr,
+    DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # Gate and up rows alternate in the tile.
     lane = tl.arange(0, BN)
@@ -64,12 +64,16 @@ def _one_row(
     rows = w + n[:, None].to(tl.int64) * K + k
     if not PRELOAD:
         wait_for_inputs(PDL)
-    tile = tl.load(rows, k < K, 0.0, eviction_policy="evict_first")
+    tiles: tl.tensor = ()
+    for at in tl.static_range(0, DEPTH * BK, BK):
+        tiles += (tl.load(rows + at, k < K - at, 0.0, eviction_policy="evict_first"),)
     factor, addend = _column_terms(n, w_scale, ws_n, bias, False)
     wait_for_inputs(PDL)
     let_next_start(PDL)
-    acc = _thread_sums(tile, tl.load(x + k, k < K, 0.0))
-    for start in range(BK, K, BK):
+    acc = _thread_sums(tiles[0], tl.load(x + k, k < K, 0.0))
+    for i in tl.static_range(1, DEPTH):
+        acc += _thread_sums(tiles[i], tl.load(x + i * BK + k, k < K - i * BK, 0.0))
+    for start in range(DEPTH * BK, K, BK):
         tile = tl.load(rows + start, k < K - start, 0.0, eviction_policy="evict_first")
         acc += _thread_sums(tile, tl.load(x + start + k, k < K - start, 0.0))
     if x_scale is not None:
@@ -221,9 +225,11 @@ class OneRow:
     rows: int
     k_bytes: int
     warps: int
+    depth: int = 1  # the tiles that it loads before it waits for its input
 
     def __str__(self) -> str:
-        return f"row-n{self.rows}-k{self.k_bytes}-w{self.warps}"
+        depth = f"-d{self.depth}" * (self.depth > 1)
+        return f"row-n{self.rows}-k{self.k_bytes}-w{self.warps}{depth}"
 
     def __call__(
         self, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
@@ -235,7 +241,7 @@ class OneRow:
             _one_row, (cdiv(w.shape[0], self.rows),), x, w, out, x_scale, w_scale, bias, static,
             out.shape[1], w.shape[1], _broadcast_strides(w_scale)[1], GATED=gated,
             PRELOAD=not strict, BN=self.rows, BK=self.k_bytes // w.element_size(),
-            num_warps=self.warps,
+            DEPTH=self.depth, num_warps=self.warps,
         )
         return _finish(out, out_scale)
 
