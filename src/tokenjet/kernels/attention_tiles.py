@@ -15,6 +15,11 @@ def _key_bytes(cache: Tensor) -> int:
     return power_of_two(cache.shape[4]) * cache.element_size()
 
 
+def _resident_programs(cache: Tensor) -> int:
+    """The programs that run at once."""
+    return 2 * card(cache).multiprocessors
+
+
 def _has_long_tiles(cache: Tensor, count: int) -> bool:
     """A lone sequence divides evenly, so it can have few programs that each fill their SM."""
     small = cache.shape[4] <= 128 and cache.element_size() <= 2
@@ -39,7 +44,7 @@ def tile_for(cache: Tensor, count: int) -> tuple[int, int, int]:
 
 def keys_ahead(cache: Tensor, count: int, splits: int) -> int:
     """The keys that a program prefetches: none if programs have to wait for room on an SM."""
-    heads, wave = count * cache.shape[1], 2 * card(cache).multiprocessors
+    heads, wave = count * cache.shape[1], _resident_programs(cache)
     if not 0 < heads <= wave:
         return 0
     return PREFETCH_BYTES // (min(heads * splits, wave) * 2 * _key_bytes(cache))
@@ -49,7 +54,7 @@ class Splitter:
     """Chooses decode attention's `span` and `splits` for caches shaped like `cache`."""
 
     def __init__(self, cache: Tensor) -> None:
-        programs = 2 * card(cache).multiprocessors if cache.is_cuda else 1
+        programs = _resident_programs(cache) if cache.is_cuda else 1
         self._wave = cdiv(programs, cache.shape[1])  # the sequences that fill the GPU
         self._fp8 = cache.element_size() == 1
         self._lone = 0
