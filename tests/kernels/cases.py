@@ -17,6 +17,7 @@ from tokenjet.kernels import (
     fp8_gemm,
     gemm,
     linear,
+    mixture,
     mxfp4,
     prepare,
     quantize,
@@ -70,7 +71,8 @@ def row_op(name, kind, dtype, width):
         return Call.of(quantize.quantize, quantize.quantize_triton, x, scale)
     if name == "swiglu":
         return Call.of(swiglu.swiglu, swiglu.swiglu_triton, torch.cat((x, x.flip(0)), 1), scale)
-    delta = torch.randn_like(x) if name == "add_norm" else None
+    shape = {"add_norm": (3, width), "add_parts": (3, 3, width)}.get(name)
+    delta = shape and torch.randn(shape, dtype=dtype)
     gain = torch.randn(width, dtype=dtype)
     return Call.of(rms_norm.rms_norm, rms_norm.rms_norm_triton, x, delta, gain, 1e-5, scale)
 
@@ -237,6 +239,19 @@ def experts_call(tactic, *sizes, **options):
     return Call.of(experts.experts, tactic, *experts_args(*sizes, **options))
 
 
+def mixture_call(slots, width, inner, choices=12, count=3, normalize=True, bias=True):
+    """The router's bias or its rows' sizes keep the logits apart, so no rounding reorders them."""
+    x, delta = (torch.randn(2, len(slots or [0]), width) + 1).to(BF16)
+    apart = torch.randperm(choices)[:, None] * 0.5
+    router = ((torch.randn(choices, width) + apart * (not bias)) / width).to(BF16)
+    routing = router, apart[:, 0].to(BF16) if bias else None, slots and ints(slots)
+    up = expert_weights("mxfp4", choices, 2 * inner, width, BF16)
+    down = expert_weights("mxfp4", choices, width, inner, BF16)
+    norm = (torch.rand(width) + 0.5).to(BF16), 1e-5
+    args = x, delta, *norm, *routing, count, normalize, *up, *down, 1.5
+    return Call.of(mixture.short_mixture, mixture.short_mixture_triton, *args)
+
+
 def op_calls():
     """The ops that only choose a tactic, and so have no kernel of their own."""
     x, w, _, _, bias, *_ = gemm_args(5, 48, 64)
@@ -262,10 +277,13 @@ CASES = {
     "add-norm": _p(row_op, "add_norm", None, BF16, 2880),
     "add-norm-static": _p(row_op, "add_norm", "static", BF16, 576),
     "add-norm-group": _p(row_op, "add_norm", "group", F16, 320),
+    "add-parts-norm": _p(row_op, "add_parts", None, BF16, 2880),
     "swiglu": _p(row_op, "swiglu", None, BF16, 2200),
     "swiglu-token": _p(row_op, "swiglu", "token", BF16, 2200),
     "quantize-group": _p(row_op, "quantize", "group", F32, 2200),
     "row": _p(gemm_call, _ROW, 1, 50, 300),
+    "row-deep": _p(gemm_call, OneRow(4, 256, 4, depth=2), 1, 50, 300),
+    "row-deep-short": _p(gemm_call, OneRow(4, 256, 4, depth=2), 1, 54, 100, gated=True),
     "row-gated": _p(gemm_call, _ROW, 1, 54, 304, F16, gated=True),
     "row-fp8": _p(gemm_call, _ROW, 1, 54, 304, scales="row", gated=True, out="static"),
     "any-float32": _p(gemm_call, gemm.ANY_SHAPE, 37, 150, 100, F32),
@@ -303,6 +321,8 @@ CASES = {
     "experts-mxfp4": _p(experts_call, Grouped(32, 128, 64, 3, sizes=2), "mxfp4", 75),
     "experts-gluon-few": _p(experts_call, _FEW, "mxfp4", 2, 768, 384),
     "experts-gluon-row": _p(experts_call, by_row, "mxfp4", 3, 1120, 96),
+    "mixture-gluon": _p(mixture_call, [4, -1], 160, 96),
+    "mixture-gluon-all": _p(mixture_call, None, 96, 32, normalize=False, bias=False),
     "experts-gluon": _p(experts_call, Grouped(32, 128, 64, 4, 4, 2, True), "mxfp4", 75, 320, 192),
     "experts-float32": _p(experts_call, experts.TACTICS[0].run, "plain", 40, 72, 40, dtype=F32),
     "experts-fp8": _p(experts_call, Grouped(16, 64, 256, 3), "group", 20, 272, 144),

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tests.kernels.cases import BF16, expert_weights, experts_call
+from tests.kernels.cases import BF16, expert_weights, experts_call, mixture_call
 from tests.kernels.checks import assert_matches, error
 from tokenjet.kernels import experts_launch, mxfp4
 from tokenjet.kernels.experts import EXPERTS, experts
-from tokenjet.kernels.launch import Card, compiling
+from tokenjet.kernels.launch import compiling
 from tokenjet.kernels.route import route, route_triton
 
 
@@ -23,9 +23,20 @@ def test_nan_logits_still_choose_distinct_experts(device):
     assert ids.tolist() == [[0, 1, 2, 3]] * 3
 
 
-def test_one_token_programs_refill_their_buffers_over_many_tiles(device, monkeypatch):
-    monkeypatch.setattr(experts_launch, "card", lambda tensor: Card(90, 2, 232448))
-    assert_matches(experts_call(experts_launch.by_row, "mxfp4", 1, 160, 96), device)
+def test_the_second_one_token_gemm_refills_its_buffer(device):
+    assert_matches(experts_call(experts_launch.by_row, "mxfp4", 1, 32, 1120, chosen=1), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slots", [None, [3, 5], [3, -1]])
+def test_a_short_mixture_at_real_shapes(slots):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        call = mixture_call(slots, 2880, 2880, choices=32, count=4)
+    x, *rest = call.args
+    got, again = (call.kernel(x.clone(), *rest) for _ in range(2))
+    assert torch.equal(got, again)
+    assert error(got, call.reference(x.clone(), *rest)) < 0.01
 
 
 @pytest.mark.gpu

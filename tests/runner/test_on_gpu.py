@@ -1,10 +1,13 @@
 """Whole models on the GPU: accuracy, graphs against eager steps, and the loop's promises."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from tests import tiny
 from tokenjet import SamplingParams
+from tokenjet.models import fused
 
 pytestmark = pytest.mark.gpu
 
@@ -22,16 +25,29 @@ def answers(model, max_tokens=12, **settings):
         return scored + cached + tiny.generate(llm, tiny.prompts(100, seed=1), max_tokens)
 
 
+def assert_at_most_twice_the_error_of_transformers(model, outputs):
+    exact = tiny.expected(model.oracle, outputs)
+    theirs = tiny.expected(model.load_oracle(torch.bfloat16).cuda(), outputs)
+    assert (tiny.reported(outputs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "gpt_oss"])
 def test_bfloat16_error_is_at_most_twice_that_of_transformers(tmp_path, family):
     if family == "gpt_oss":
         model = tiny.mxfp4(tmp_path, **SIZES)
     else:
         model = tiny.plain(tmp_path, family, **SIZES)
-    outputs = answers(model)
-    exact = tiny.expected(model.oracle, outputs)
-    theirs = tiny.expected(model.load_oracle(torch.bfloat16).cuda(), outputs)
-    assert (tiny.reported(outputs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+    assert_at_most_twice_the_error_of_transformers(model, answers(model))
+
+
+def test_one_or_two_requests_take_the_short_mixture_and_stay_accurate(tmp_path, monkeypatch):
+    model = tiny.mxfp4(tmp_path, **SIZES, num_local_experts=32)
+    monkeypatch.setattr(fused, "short_mixture", spy := mock.Mock(wraps=fused.short_mixture))
+    with model.llm(**SMALL) as llm:
+        outputs = tiny.generate(llm, PROMPTS[:2], 100) + tiny.generate(llm, PROMPTS[2:3], 100)
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert {len(call.args[0]) for call in spy.call_args_list} == ({1, 2} if on_hopper else set())
+    assert_at_most_twice_the_error_of_transformers(model, outputs)
 
 
 def test_float32_graphs_match_eager_steps_and_transformers(tmp_path):
@@ -54,9 +70,7 @@ def test_the_largest_step_is_right_and_fits_the_memory_measured_for_it(tmp_path,
         tiny.generate(llm, prompts, 2, **costly)
         outputs = tiny.generate(llm, tiny.prompts(*[1000] * 4, seed=1), 4)
         assert torch.cuda.max_memory_reserved() - before <= size
-    exact = tiny.expected(model.oracle, outputs)
-    theirs = tiny.expected(model.load_oracle(torch.bfloat16).cuda(), outputs)
-    assert (tiny.reported(outputs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+    assert_at_most_twice_the_error_of_transformers(model, outputs)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """The GPU's path without a GPU: Triton's interpreter for kernels, and re-running for graphs."""
 
 import os
+from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests import tiny
 from tokenjet import ops
+from tokenjet.models import fused
 from tokenjet.runner import passes, rehearsal
 
 
@@ -69,6 +72,30 @@ def test_the_triton_kernels_run_a_whole_model(tmp_path, monkeypatch, interpreted
         stepper_with_graphs(llm, monkeypatch)
         outputs = tiny.generate(llm, tiny.prompts(3, 18, 1), max_tokens=3)
     assert model.errors(outputs).max() < 1e-3
+
+
+def test_fused_layers_are_as_accurate_as_plain_ones(tmp_path, monkeypatch, interpreted):
+    model = tiny.mxfp4(tmp_path, num_local_experts=16, num_experts_per_tok=2, num_hidden_layers=2)
+    spy = mock.Mock(wraps=fused.short_mixture)
+    monkeypatch.setattr(fused, "short_mixture", spy)
+    errors = []
+    for change in (lambda decoder: decoder, fused.fuse):
+        with model.llm(dtype="bfloat16", device="cpu", max_num_seqs=2) as llm:
+            passes = llm._session._loop._runner.stepper.passes
+            passes.model = change(passes.model)
+            errors.append(model.errors(tiny.generate(llm, tiny.prompts(1, 1), max_tokens=3)).mean())
+    assert spy.call_count == 3 * len(passes.model.layers)
+    assert errors[1] <= 1.25 * errors[0]
+
+
+@pytest.mark.parametrize(("width", "most"), [(64, 8192), (2048, 4096), (2880, 2048), (8192, 2048)])
+def test_narrower_models_have_graphs_for_longer_steps(width, most):
+    model = SimpleNamespace(shape=SimpleNamespace(hidden_size=width))
+    setup = SimpleNamespace(max_seqs=8, max_tokens=16384)
+    caches = [SimpleNamespace(pages=torch.zeros(1, 1, 2, 16, 64))]
+    sizes = passes.Passes(model, setup, mock.Mock(), caches).trunk_sizes
+    assert sizes[-1] == most
+    assert all(a < b <= 1.25 * a for a, b in pairwise(sizes) if a >= 512)
 
 
 def test_rehearsal_reaches_the_largest_step_and_leaves_the_engine_right(tmp_path):

@@ -70,15 +70,24 @@ def _suits_gluon(x: Tensor, up: Tensor) -> bool:
     return (up.dtype, x.dtype, card(x).capability) == (torch.int16, torch.bfloat16, 90)
 
 
-def _load(x: Tensor, ids: Tensor, up: Tensor) -> float:
-    """An expert's tokens, on average."""
-    return power_of_two(len(x)) * ids.shape[1] / len(up)
+def _load(x: Tensor, count: int, up: Tensor) -> float:
+    """An expert's tokens on average, when each token has `count` experts."""
+    return power_of_two(len(x)) * count / len(up)
+
+
+def _suits_rows(x: Tensor, count: int, up: Tensor) -> bool:
+    """Whether few experts have two tokens, and whole rows fit in shared memory."""
+    short = max(x.shape[1], up.shape[1] * 8) <= 4096
+    return _suits_gluon(x, up) and short and _load(x, count, up) <= 0.25
+
+
+def prefers_rows(x: Tensor, count: int, up: Tensor) -> bool:
+    """Whether the kernel that takes each pair alone is the one to use."""
+    return len(x) <= 2 and _suits_rows(x, count, up)
 
 
 def _row_takes(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> bool:
-    """Whether few experts have two tokens, and whole rows fit in shared memory."""
-    short = max(x.shape[1], up.shape[1] * 8) <= 4096
-    return _suits_gluon(x, up) and short and _load(x, ids, up) <= 0.25
+    return _suits_rows(x, ids.shape[1], up)
 
 
 def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> bool:
@@ -94,7 +103,7 @@ def _takes(tile: Grouped, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *
             return False
     elif up.dtype != x.dtype and tile.tokens * tile.rows > 128 * 128:
         return False  # a second accumulator would not fit the registers
-    load = _load(x, ids, up)
+    load = _load(x, ids.shape[1], up)
     if tile.tokens == 1:
         return load <= 1
     return tile.tokens <= max(4 * load, 16) and tile.tokens >= min(load, 128)
@@ -119,7 +128,7 @@ TACTICS = [
 
 def _default(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> str:
     """The lowest tile that holds an expert's average load, or else the highest."""
-    if len(x) <= 2 and _row_takes(x, ids, weights, up):
+    if prefers_rows(x, ids.shape[1], up):
         return "row"
     fitting = [tile for tile in TILES if _takes(tile, x, ids, weights, up)]
     return str(min(fitting, key=lambda tile: (not tile.gluon, tile.tokens), default="any"))

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenjet.kernels.experts_gluon import grouped_mxfp4
 from tokenjet.kernels.experts_row import row_mxfp4
 from tokenjet.kernels.experts_triton import add_pairs, group_pairs, grouped_gemm
-from tokenjet.kernels.launch import card, cdiv, launch, power_of_two
+from tokenjet.kernels.launch import cdiv, launch, power_of_two
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,29 +72,33 @@ class Grouped:
         return _weighted_sum(parts, ids, weights)
 
 
+def row_outputs(
+    x: Tensor, ids: Tensor, weights: Tensor | None,
+    up: Tensor, up_scales: Tensor, up_gains: Tensor, up_bias: Tensor | None,
+    down: Tensor, down_scales: Tensor, down_gains: Tensor, down_bias: Tensor | None, limit: float,
+) -> Tensor:
+    """Run MXFP4 experts for each pair alone. Returns `[pairs, width]`, times any `weights`."""
+
+    def gemm(x: Tensor, w: Tensor, *terms: Tensor | None, gated: bool) -> Tensor:
+        tiles, pairs = w.shape[1], ids.numel()
+        out = x.new_empty((pairs, tiles * 16 // (1 + gated)))
+        launch(
+            row_mxfp4, (tiles, pairs), x, w, *terms, out, ids, None if gated else weights, limit,
+            N=tiles * 16, K=x.shape[1], COUNT=ids.shape[1], GATED=gated, CLAMPED=limit > 0,
+        )
+        return out
+
+    active = gemm(x, up, up_scales, up_gains, up_bias, gated=True)
+    return gemm(active, down, down_scales, down_gains, down_bias, gated=False)
+
+
 def by_row(
     x: Tensor, ids: Tensor, weights: Tensor,
     up: Tensor, up_scales: Tensor, up_gains: Tensor, up_bias: Tensor | None,
     down: Tensor, down_scales: Tensor, down_gains: Tensor, down_bias: Tensor | None, limit: float,
 ) -> Tensor:
-    """Run MXFP4 experts for each pair alone, with two programs on every multiprocessor."""
-    pairs = ids.numel()
-    programs_per_pair = max(2 * card(x).multiprocessors // max(pairs, 1), 1)
-
-    def gemm(x: Tensor, w: Tensor, *terms: Tensor | None, gated: bool) -> Tensor:
-        tiles = w.shape[1]
-        each = cdiv(tiles, programs_per_pair)
-        out = x.new_empty((pairs, tiles * 16 // (1 + gated)))
-        launch(
-            row_mxfp4, (cdiv(tiles, each), pairs), x, w, *terms, out, ids, limit, N=tiles * 16,
-            K=x.shape[1], COUNT=ids.shape[1], GATED=gated, CLAMPED=limit > 0,
-            STAGES=1 if gated else 3,
-        )
-        return out
-
-    active = gemm(x, up, up_scales, up_gains, up_bias, gated=True)
-    parts = gemm(active, down, down_scales, down_gains, down_bias, gated=False)
-    return _weighted_sum(parts, ids, weights)
+    matrices = up, up_scales, up_gains, up_bias, down, down_scales, down_gains, down_bias
+    return _weighted_sum(row_outputs(x, ids, None, *matrices, limit), ids, weights)
 
 
 def _weighted_sum(parts: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """One token times one expert's MXFP4 weight, on Hopper.
 
-A program takes tiles of 16 weight rows, in rounds that give each warp four chunks of 64 inputs.
+A program takes one tile of 16 weight rows, in rounds that give each warp four chunks of 64 inputs.
 A product has eight columns and there is only one token, so each column holds another block of 32
 inputs. That keeps the blocks' sums apart, and their scales apply to the sums, not to every weight.
 """
@@ -9,15 +9,7 @@ from __future__ import annotations
 
 from tokenjet.kernels.experts_gluon import split_blocks
 from tokenjet.kernels.experts_triton import activate
-from tokenjet.kernels.launch import (
-    ampere,
-    gl,
-    gluon_jit,
-    let_next_start,
-    prefetch,
-    tl,
-    wait_for_inputs,
-)
+from tokenjet.kernels.launch import ampere, gl, gluon_jit, let_next_start, tl, wait_for_inputs
 from tokenjet.kernels.mxfp4 import expand
 
 
@@ -44,19 +36,18 @@ def _inputs(x: tl.tensor, K: tl.constexpr, MMA: tl.constexpr) -> tl.tensor:
 
 @gluon_jit()
 def _fetch(
-    buffers: tl.tensor, sources: tl.tensor, slot: tl.tensor, tile: tl.tensor, TURN: tl.constexpr,
-    TILES: tl.constexpr, CHUNKS: tl.constexpr,
+    buffers: tl.tensor, sources: tl.tensor, TURN: tl.constexpr, SLOTS: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> None:
-    """Start to copy one round of a tile: the codes and their scales."""
+    """Start to copy one round, if there is such a one: the codes and their scales."""
     copy: tl.constexpr = ampere.async_copy.async_copy_global_to_shared
     FIRST: tl.constexpr = TURN * gl.num_warps() * 4
     words, word, scales, scale_chunk = sources
-    if tile < TILES:
-        words += (tile * CHUNKS + FIRST) * 256
+    if FIRST < CHUNKS:
+        words += FIRST * 256 + word
         inside = word < (CHUNKS - FIRST) * 256
-        copy(buffers[0].index(slot), words + word, inside, eviction_policy="evict_first")
-        scales += (tile * CHUNKS + FIRST) * 8
-        copy(buffers[1].index(slot), scales, scale_chunk < CHUNKS - FIRST)
+        copy(buffers[0].index(TURN % SLOTS), words, inside, eviction_policy="evict_first")
+        copy(buffers[1].index(TURN % SLOTS), scales + FIRST * 8, scale_chunk < CHUNKS - FIRST)
     ampere.async_copy.commit_group()
 
 
@@ -80,77 +71,74 @@ def _factors(packed: tl.tensor, MMA: tl.constexpr) -> tl.tensor:
 @gluon_jit()
 def row_mxfp4(
     x: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, ids: tl.tensor, limit: float, N: tl.constexpr, K: tl.constexpr,
-    COUNT: tl.constexpr, GATED: tl.constexpr, CLAMPED: tl.constexpr, STAGES: tl.constexpr,
+    out: tl.tensor, ids: tl.tensor, weights: tl.tensor, limit: float, N: tl.constexpr,
+    K: tl.constexpr, COUNT: tl.constexpr, GATED: tl.constexpr, CLAMPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     WARPS: tl.constexpr = gl.num_warps()
-    TILES: tl.constexpr = N // 16
     CHUNKS: tl.constexpr = (K + 63) // 64
     ROUNDS: tl.constexpr = (CHUNKS + 4 * WARPS - 1) // (4 * WARPS)
-    SLOTS: tl.constexpr = STAGES * ROUNDS
+    # The second GEMM starts after the first one's wait, so it knows its expert and can read ahead.
+    # It holds one round only: with more, both GEMMs measured slower.
+    SLOTS: tl.constexpr = ROUNDS if GATED else 1
     MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     WORDS: tl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0])
     SCALES: tl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
     PLAIN: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
 
-    first, step, pair = gl.program_id(0), gl.num_programs(0), gl.program_id(1)
-    # The second GEMM starts after the first one's wait, so it knows its expert and can read ahead.
+    tile, pair = gl.program_id(0), gl.program_id(1)
     if GATED:
         wait_for_inputs(PDL)
         inputs = _inputs(x + pair // COUNT * K, K, MMA)
-    expert = gl.maximum(gl.load(ids + pair), 0).to(gl.int64)
+    chosen = gl.load(ids + pair)
+    expert = gl.maximum(chosen, 0).to(gl.int64)
     gain = gl.load(gains + expert)
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, SCALES))[:, None]
     lane = gl.arange(0, 32, gl.SliceLayout(0, SCALES))[None, :]
     word = gl.arange(0, WARPS, gl.SliceLayout(1, WORDS))[:, None] * 1024
     word += gl.arange(0, 1024, gl.SliceLayout(0, WORDS))[None, :]
-    scale_chunk = 4 * warp + lane % 4
-    w += expert * (TILES * CHUNKS * 256)
-    scales = scales.to(gl.pointer_type(gl.int32)) + expert * (TILES * CHUNKS * 8)
-    sources = w, word, scales + scale_chunk * 8 + lane // 4, scale_chunk
+    chunk, scale_chunk = (expert * (N // 16) + tile) * CHUNKS, 4 * warp + lane % 4
+    scales = scales.to(gl.pointer_type(gl.int32)) + chunk * 8
+    sources = w + chunk * 256, word, scales + scale_chunk * 8 + lane // 4, scale_chunk
     buffers = (
         gl.allocate_shared_memory(gl.int16, [SLOTS, WARPS, 1024], PLAIN),
         gl.allocate_shared_memory(gl.int32, [SLOTS, WARPS, 32], PLAIN),
     )
-    for i in gl.static_range(SLOTS):
-        _fetch(buffers, sources, i, first + i // ROUNDS * step, i % ROUNDS, TILES, CHUNKS)
+    for turn in gl.static_range(SLOTS):
+        _fetch(buffers, sources, turn, SLOTS, CHUNKS)
+    row = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, MMA)))
+    n = tile * 8 + row % 8 + row // 8 * (N // 2)
     if bias is not None:
-        bias += expert * N
-        prefetch(bias, warp * 32 + lane, 2 * N)
+        addend = gl.load(bias + expert * N + n)
+    if weights is not None:
+        weight = gl.load(weights + pair)
     if not GATED:
         wait_for_inputs(PDL)
         inputs = _inputs(x + pair * K, K, MMA)
+    let_next_start(PDL)
 
     block, zeros = _along(2, 8, MMA), gl.zeros((WARPS, 16, 8), gl.float32, MMA)
-    row = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, MMA)))
-    slot = 0
-    for tile in range(first, TILES, step):
-        if not GATED or tile + 3 * step >= TILES:
-            let_next_start(PDL)
-        n = tile * 8 + row % 8 + row // 8 * (N // 2)
-        if bias is not None:
-            addend = gl.load(bias + n)
-        total = zeros
-        for turn in gl.static_range(ROUNDS):
-            ampere.async_copy.wait_group(SLOTS - 1)
-            codes, words = buffers[0].index(slot + turn), ()
-            for i in gl.static_range(4):
-                words += split_blocks(codes.slice(256 * i, 256, dim=1).load(WORDS))
-            factors = _factors(buffers[1].index(slot + turn).load(SCALES), MMA)
-            _fetch(buffers, sources, slot + turn, tile + STAGES * step, turn, TILES, CHUNKS)
-            # Without the factor, products with the unscaled weights would underflow.
-            raised, sums = inputs[turn] * 2.0**64, zeros
-            for i in gl.static_range(8):
-                products = ampere.mma_v2(_operand(words[i], MMA), raised, zeros)
-                sums = gl.where(block == i, products, sums)
-            total += sums * factors
-        slot = gl.where(slot == SLOTS - ROUNDS, 0, slot + ROUNDS)
-        y = gl.sum(gl.sum(total, 2), 0) * 2.0**-64 * gain
-        if bias is not None:
-            y += addend.to(gl.float32)
-        if GATED:
-            gate, up = gl.split(gl.permute(gl.reshape(y, (2, 8)), (1, 0)))
-            y = activate(gate, up, limit, CLAMPED)
-            n = tile * 8 + gl.arange(0, 8, y.type.layout)
-        gl.store(out + pair * (N // 2 if GATED else N) + n, y.to(gl.bfloat16))
+    total = zeros
+    for turn in gl.static_range(ROUNDS):
+        ampere.async_copy.wait_group(SLOTS - 1)
+        codes, words = buffers[0].index(turn % SLOTS), ()
+        for i in gl.static_range(4):
+            words += split_blocks(codes.slice(256 * i, 256, dim=1).load(WORDS))
+        factors = _factors(buffers[1].index(turn % SLOTS).load(SCALES), MMA)
+        _fetch(buffers, sources, turn + SLOTS, SLOTS, CHUNKS)
+        # Without the factor, products with the unscaled weights would underflow.
+        raised, sums = inputs[turn] * 2.0**64, zeros
+        for i in gl.static_range(8):
+            products = ampere.mma_v2(_operand(words[i], MMA), raised, zeros)
+            sums = gl.where(block == i, products, sums)
+        total += sums * factors
+    y = gl.sum(gl.sum(total, 2), 0) * 2.0**-64 * gain
+    if bias is not None:
+        y += addend.to(gl.float32)
+    if weights is not None:
+        y = gl.where(chosen < 0, 0.0, y * weight)
+    if GATED:
+        gate, up = gl.split(gl.permute(gl.reshape(y, (2, 8)), (1, 0)))
+        y = activate(gate, up, limit, CLAMPED)
+        n = tile * 8 + gl.arange(0, 8, y.type.layout)
+    gl.store(out + pair * (N // 2 if GATED else N) + n, y.to(gl.bfloat16))

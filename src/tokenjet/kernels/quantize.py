@@ -110,16 +110,16 @@ def _quantize(
 
 def launch_rows(
     kernel: object, x: Tensor, width: int, scale: Tensor | None, *args: object,
-    whole_rows: bool = False,
+    whole_rows: bool = False, per_warp: int = 512,
 ) -> Tensor:
-    """Launch a kernel that ends in `store_row`, and return its output."""
+    """Launch a kernel that ends in `store_row`, with `per_warp` columns for each warp."""
     out, kind = empty_output(x, width, scale), scale_kind(scale)
     block = max(power_of_two(width), GROUP)
     if not whole_rows and kind != "token":
         block = min(block, 2048)
     launch(
         kernel, (x.shape[0], cdiv(width, block)), x, out, scale, width, *scale_strides(scale),
-        *args, KIND=kind, BLOCK=block, num_warps=min(max(block // 512, 4), 16),
+        *args, KIND=kind, BLOCK=block, num_warps=min(max(block // per_warp, 4), 16),
     )
     return out
 

@@ -20,9 +20,12 @@ def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rms_norm(
     x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor | None
 ) -> Tensor:
-    """Add `delta` to contiguous `x [rows, width]` in place; return its norm, in FP8 if scaled."""
+    """Add `delta` to contiguous `x [rows, width]` in place; return its norm, in FP8 if scaled.
+
+    A `delta [rows, parts, width]` is the sum of its parts.
+    """
     if delta is not None:
-        x.add_(delta)
+        x.add_(delta if delta.dim() == 2 else delta.float().sum(1))
     return emit(normalize(x, weight, eps), scale, x.dtype)
 
 
@@ -31,24 +34,42 @@ def _(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor
     return empty_output(x, x.shape[1], scale)
 
 
+@jit()
+def sum_row(
+    x: tl.tensor, delta: tl.tensor, row: tl.tensor, column: tl.tensor, width: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """A row of `x` plus the parts of its `delta`, in the type of `x`."""
+    values = tl.load(x + (row * width + column), column < width, 0.0)
+    total = values.to(tl.float32)
+    for part in tl.static_range(PARTS):
+        at = (row * PARTS + part) * width + column
+        total += tl.load(delta + at, column < width, 0.0).to(tl.float32)
+    return total.to(values.dtype)
+
+
+@jit()
+def normalize_row(
+    values: tl.tensor, gain: tl.tensor, width: tl.tensor, eps: tl.tensor
+) -> tl.tensor:
+    values = values.to(tl.float32)
+    return values * (tl.rsqrt(tl.sum(values * values) / width + eps) * gain.to(tl.float32))
+
+
 @jit("row_stride", "group_stride")
 def _rms_norm(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, width: int, row_stride: int, group_stride: int,
-    delta: tl.tensor, weight: tl.tensor, eps: float,
+    delta: tl.tensor, weight: tl.tensor, eps: float, PARTS: tl.constexpr,
     KIND: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, at = column < width, row * width + column
     let_next_start(PDL)
-    gain = tl.load(weight + column, inside, 0.0)
+    gain = tl.load(weight + column, column < width, 0.0)
     wait_for_inputs(PDL)
-    values = tl.load(x + at, inside, 0.0)
-    if delta is not None:
-        added = values.to(tl.float32) + tl.load(delta + at, inside, 0.0).to(tl.float32)
-        values = added.to(values.dtype)
-        tl.store(x + at, values, inside)
-    values = values.to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / width + eps) * gain.to(tl.float32)
+    values = sum_row(x, delta, row, column, width, PARTS)
+    if PARTS > 0:
+        tl.store(x + (row * width + column), values, column < width)
+    values = normalize_row(values, gain, width, eps)
     store_row(out, values, row, 0, width, scale, row_stride, group_stride, KIND)
 
 
@@ -56,4 +77,7 @@ def _rms_norm(
 def rms_norm_triton(
     x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor | None
 ) -> Tensor:
-    return launch_rows(_rms_norm, x, x.shape[1], scale, delta, weight, eps, whole_rows=True)
+    parts = 0 if delta is None else 1 if delta.dim() == 2 else delta.shape[1]
+    args = delta, weight, eps, parts
+    per_warp = 256 if parts > 1 else 512
+    return launch_rows(_rms_norm, x, x.shape[1], scale, *args, whole_rows=True, per_warp=per_warp)

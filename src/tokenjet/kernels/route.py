@@ -34,14 +34,38 @@ def route(
     return ids.int().contiguous(), weights.contiguous()
 
 
-def _empty(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def empty_choices(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     ids = logits.new_empty((logits.shape[0], count), dtype=torch.int32)
     return ids, torch.empty_like(ids, dtype=torch.float32)
 
 
 @route.register_fake
 def _(logits: Tensor, slots: Tensor | None, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    return _empty(logits, count)
+    return empty_choices(logits, count)
+
+
+@jit()
+def choose_experts(
+    logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, token: tl.tensor, inside: tl.tensor,
+    live: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALIZE: tl.constexpr,
+    BE: tl.constexpr,
+) -> None:
+    """Route one token or a column of them. Those `inside` the batch but not `live` are padding."""
+    expert = tl.arange(0, BE)[None, :]
+    x = tl.load(logits + token * EXPERTS + expert, inside & (expert < EXPERTS), 0.0).to(tl.float32)
+    # NaN must still choose distinct experts, or a group would outgrow its room.
+    x = tl.where(expert < EXPERTS, tl.where(x > -3e38, x, -3e38), float("-inf"))
+    odds = tl.exp(x - tl.max(x, 1, keep_dims=True))
+    place = tl.full(x.shape, -1, tl.int32)
+    for turn in tl.static_range(COUNT):
+        best = tl.where(x == tl.max(x, 1, keep_dims=True), expert, BE)
+        chosen = expert == tl.min(best, 1, keep_dims=True)
+        place, x = tl.where(chosen, turn, place), tl.where(chosen, float("-inf"), x)
+    if NORMALIZE:
+        odds = tl.where(place >= 0, odds, 0.0)
+    at, kept = token * COUNT + place, (place >= 0) & inside
+    tl.store(ids + at, tl.where(live, expert, -1), kept)
+    tl.store(weights + at, tl.where(live, odds / tl.sum(odds, 1, keep_dims=True), 0.0), kept)
 
 
 @jit("tokens")
@@ -50,34 +74,20 @@ def _route(
     EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALIZE: tl.constexpr,
     BT: tl.constexpr, BE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    token, expert = tl.program_id(0) * BT + tl.arange(0, BT)[:, None], tl.arange(0, BE)[None, :]
     # The experts cannot start without this. Launched now, onto an empty GPU, they spread evenly.
     wait_for_inputs(PDL)
     let_next_start(PDL)
-    live = token < tokens
-    x = tl.load(logits + token * EXPERTS + expert, live & (expert < EXPERTS), 0.0).to(tl.float32)
-    if slots is not None:
-        live &= tl.load(slots + token, live, -1) >= 0
-    # NaN must still choose distinct experts, or a group would outgrow its room.
-    x = tl.where(expert < EXPERTS, tl.where(x > -3e38, x, -3e38), float("-inf"))
-    odds = tl.exp(x - tl.max(x, 1, keep_dims=True))
-    place = tl.full((BT, BE), -1, tl.int32)
-    for turn in tl.static_range(COUNT):
-        best = tl.where(x == tl.max(x, 1, keep_dims=True), expert, BE)
-        chosen = expert == tl.min(best, 1, keep_dims=True)
-        place, x = tl.where(chosen, turn, place), tl.where(chosen, float("-inf"), x)
-    if NORMALIZE:
-        odds = tl.where(place >= 0, odds, 0.0)
-    at, kept = token * COUNT + place, (place >= 0) & (token < tokens)
-    tl.store(ids + at, tl.where(live, expert, -1), kept)
-    tl.store(weights + at, tl.where(live, odds / tl.sum(odds, 1, keep_dims=True), 0.0), kept)
+    token = tl.program_id(0) * BT + tl.arange(0, BT)[:, None]
+    inside = token < tokens
+    live = inside if slots is None else tl.load(slots + token, inside, -1) >= 0
+    choose_experts(logits, ids, weights, token, inside, live, EXPERTS, COUNT, NORMALIZE, BE)
 
 
 @route.register_kernel("cuda")
 def route_triton(
     logits: Tensor, slots: Tensor | None, count: int, normalize: bool
 ) -> tuple[Tensor, Tensor]:
-    (tokens, experts), (ids, weights) = logits.shape, _empty(logits, count)
+    (tokens, experts), (ids, weights) = logits.shape, empty_choices(logits, count)
     launch(
         _route, (cdiv(tokens, 4),), logits, slots, ids, weights, tokens, EXPERTS=experts,
         COUNT=count, NORMALIZE=normalize, BT=4, BE=power_of_two(experts), num_warps=1,

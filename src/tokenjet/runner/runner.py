@@ -18,6 +18,7 @@ from tokenjet.core.errors import EngineError, SettingError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.core.step import Limits, StepPlan, TokenMasks
 from tokenjet.models.decoder import Decoder
+from tokenjet.models.fused import fuse
 from tokenjet.runner import budget, rehearsal
 from tokenjet.runner.device import check_ranks, host_memory_bytes, resolve
 from tokenjet.runner.stepper import PendingStep, Stepper
@@ -113,7 +114,11 @@ class Runner:
         shard = Shard() if group is None else Shard(group.rank, group.size)
         with Loader(source, setup.dtype, setup.device, to_fp8, shard) as loader:
             model = build_decoder(loader, setup.max_len)
-            stepper = Stepper(model if group is None else self._join(model, group), setup)
+            if group is not None:
+                model = self._join(model, group)
+            elif on_gpu:
+                model = fuse(model)
+            stepper = Stepper(model, setup)
             if on_gpu:
                 rehearsal.compile_kernels(stepper)
         layout, graphs = stepper.layout, on_gpu and not settings.enforce_eager

@@ -15,7 +15,7 @@ def rms_norm_cpu(
     x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor | None
 ) -> Tensor:
     rows, width = x.shape
-    if scale is not None or weight.dtype != x.dtype:
+    if scale is not None or weight.dtype != x.dtype or (delta is not None and delta.dim() > 2):
         return rms_norm.reference(x, delta, weight, eps, scale)
     if delta is not None:
         x.add_(delta)

@@ -1,0 +1,105 @@
+"""The feed-forward half of a layer of MXFP4 experts, for one or two tokens, in four kernels.
+
+So few tokens make each short kernel cost its latency, a microsecond in which memory idles. Here
+the router normalizes its own input, so that the norm can run beside the routing, and the experts'
+sum is left to the next norm.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenjet.kernels.experts import experts
+from tokenjet.kernels.experts_launch import row_outputs
+from tokenjet.kernels.launch import jit, launch, let_next_start, power_of_two, tl, wait_for_inputs
+from tokenjet.kernels.rms_norm import normalize_row, rms_norm, sum_row
+from tokenjet.kernels.route import choose_experts, empty_choices, route
+from tokenjet.ops import custom_op
+
+
+@custom_op("tokenjet::short_mixture", mutates_args=("x",))
+def short_mixture(
+    x: Tensor, delta: Tensor, gain: Tensor, eps: float, router: Tensor, router_bias: Tensor | None,
+    slots: Tensor | None, count: int, normalize: bool,
+    up: Tensor, up_scales: Tensor | None, up_gains: Tensor | None, up_bias: Tensor | None,
+    down: Tensor, down_scales: Tensor | None, down_gains: Tensor | None, down_bias: Tensor | None,
+    limit: float,
+) -> Tensor:
+    """`rms_norm`, the router's `linear`, `route` and `experts`, where `prefers_rows` holds.
+
+    Returns each chosen expert's weighted output, `[tokens, count, width]`, for `rms_norm` to add.
+    """
+    normed = rms_norm.reference(x, delta, gain, eps, None)
+    ids, weights = route.reference(F.linear(normed, router, router_bias), slots, count, normalize)
+    matrices = up, up_scales, up_gains, up_bias, down, down_scales, down_gains, down_bias
+    places = zip(ids.split(1, dim=1), weights.split(1, dim=1), strict=True)
+    return torch.stack([experts.reference(normed, *place, *matrices, limit) for place in places], 1)
+
+
+@short_mixture.register_fake
+def _(
+    x: Tensor, delta: Tensor, gain: Tensor, eps: float, router: Tensor, router_bias: Tensor | None,
+    slots: Tensor | None, count: int, *rest: Any, **named: Any,
+) -> Tensor:
+    return x.new_empty((x.shape[0], count, x.shape[1]))
+
+
+@jit()
+def _logits_gemv(
+    x: tl.tensor, delta: tl.tensor, gain: tl.tensor, eps: float, router: tl.tensor,
+    bias: tl.tensor, logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    expert, token, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    gains = tl.load(gain + column, column < WIDTH, 0.0)
+    row = tl.load(router + expert * WIDTH + column, column < WIDTH, 0.0)
+    logit = 0.0 if bias is None else tl.load(bias + expert).to(tl.float32)
+    wait_for_inputs(PDL)
+    let_next_start(PDL)
+    values = sum_row(x, delta, token, column, WIDTH, 1)
+    normed = normalize_row(values, gains, WIDTH, eps).to(values.dtype)
+    logit += tl.sum(normed.to(tl.float32) * row.to(tl.float32))
+    tl.store(logits + token * tl.num_programs(0) + expert, logit.to(values.dtype))
+
+
+@jit()
+def _route_and_norm(
+    x: tl.tensor, delta: tl.tensor, gain: tl.tensor, eps: float, normed: tl.tensor,
+    logits: tl.tensor, slots: tl.tensor, ids: tl.tensor, weights: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALIZE: tl.constexpr,
+    BE: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(1), tl.arange(0, BLOCK)
+    gains = tl.load(gain + column, column < WIDTH, 0.0)
+    slot = token if slots is None else tl.load(slots + token)
+    wait_for_inputs(PDL)
+    let_next_start(PDL)
+    if tl.program_id(0) == 0:
+        choose_experts(logits, ids, weights, token, True, slot >= 0, EXPERTS, COUNT, NORMALIZE, BE)
+    else:
+        values, at = sum_row(x, delta, token, column, WIDTH, 1), token * WIDTH + column
+        tl.store(x + at, values, column < WIDTH)
+        values = normalize_row(values, gains, WIDTH, eps).to(values.dtype)
+        tl.store(normed + at, values, column < WIDTH)
+
+
+@short_mixture.register_kernel("cuda")
+def short_mixture_triton(
+    x: Tensor, delta: Tensor, gain: Tensor, eps: float, router: Tensor, router_bias: Tensor | None,
+    slots: Tensor | None, count: int, normalize: bool, *rest: Any,
+) -> Tensor:
+    (tokens, width), choices = x.shape, len(router)
+    logits, normed = x.new_empty((tokens, choices)), torch.empty_like(x)
+    ids, weights = empty_choices(logits, count)
+    sizes = {"WIDTH": width, "BLOCK": power_of_two(width), "num_warps": 8}
+    launch(
+        _logits_gemv, (choices, tokens), x, delta, gain, eps, router, router_bias, logits, **sizes
+    )
+    launch(
+        _route_and_norm, (2, tokens), x, delta, gain, eps, normed, logits, slots, ids, weights,
+        EXPERTS=choices, COUNT=count, NORMALIZE=normalize, BE=power_of_two(choices), **sizes,
+    )
+    return row_outputs(normed, ids, weights, *rest).view(tokens, count, width)
