@@ -278,6 +278,7 @@ CASES = {
     "add-norm-static": _p(row_op, "add_norm", "static", BF16, 576),
     "add-norm-group": _p(row_op, "add_norm", "group", F16, 320),
     "add-parts-norm": _p(row_op, "add_parts", None, BF16, 2880),
+    "add-parts-norm-token": _p(row_op, "add_parts", "token", BF16, 576),
     "swiglu": _p(row_op, "swiglu", None, BF16, 2200),
     "swiglu-token": _p(row_op, "swiglu", "token", BF16, 2200),
     "quantize-group": _p(row_op, "quantize", "group", F32, 2200),

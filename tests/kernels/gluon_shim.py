@@ -61,6 +61,8 @@ class Language:
         return value
 
     def allocate_shared_memory(self, dtype, shape, layout):
+        if len(shape) == 1:
+            return Shared(tl.full(shape, 77, dtype))
         slots = [Shared(tl.full(shape[1:], 77, dtype)) for _ in range(shape[0])]
         return SimpleNamespace(index=lambda i: slots[i.__index__()], _keep_alive=lambda: None)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.kernels.cases import BF16, expert_weights, experts_call, mixture_call
-from tests.kernels.checks import assert_matches, error
+from tests.kernels.checks import assert_matches, error, moved
 from tokenjet.kernels import experts_launch, mxfp4
 from tokenjet.kernels.experts import EXPERTS, experts
 from tokenjet.kernels.launch import compiling
@@ -25,6 +25,16 @@ def test_nan_logits_still_choose_distinct_experts(device):
 
 def test_the_second_one_token_gemm_refills_its_buffer(device):
     assert_matches(experts_call(experts_launch.by_row, "mxfp4", 1, 32, 1120, chosen=1), device)
+
+
+def test_padding_gets_zeros_from_a_short_mixture_even_if_it_holds_nan(device):
+    call = mixture_call([4, -1], 96, 32)
+    x, *rest = (moved(arg, device) for arg in call.args)
+    x[1] = torch.nan
+    live, padding = call.kernel(x, *rest)
+    assert live.isfinite().all()
+    assert live.any()
+    assert not padding.any()
 
 
 @pytest.mark.gpu

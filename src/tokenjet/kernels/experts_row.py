@@ -52,6 +52,23 @@ def _fetch(
 
 
 @gluon_jit()
+def _rows(tile: tl.tensor, N: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """A tile has eight rows from each half of the weight."""
+    row = gl.arange(0, 16, LAYOUT)
+    n = tile * 8 + row % 8 + row // 8 * (N // 2)
+    return gl.max_contiguous(gl.multiple_of(n, [8]), [8])
+
+
+@gluon_jit()
+def _set_aside(terms: tl.tensor) -> tl.tensor:
+    """Start to copy a term for each row to shared memory. In registers, they would spill."""
+    PLAIN: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    buffer = gl.allocate_shared_memory(terms.dtype.element_ty, [16], PLAIN)
+    ampere.async_copy.async_copy_global_to_shared(buffer, terms)
+    return buffer
+
+
+@gluon_jit()
 def _operand(words: tl.tensor, MMA: tl.constexpr) -> tl.tensor:
     """One block of 32 inputs a warp, `[warps, r, q, half, e]`, as values × 2^-126."""
     values = gl.permute(expand(words, None), (0, 3, 1, 5, 6, 2, 4))
@@ -90,9 +107,7 @@ def row_mxfp4(
     if GATED:
         wait_for_inputs(PDL)
         inputs = _inputs(x + pair // COUNT * K, K, MMA)
-    chosen = gl.load(ids + pair)
-    expert = gl.maximum(chosen, 0).to(gl.int64)
-    gain = gl.load(gains + expert)
+    expert = gl.maximum(gl.load(ids + pair), 0).to(gl.int64)
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, SCALES))[:, None]
     lane = gl.arange(0, 32, gl.SliceLayout(0, SCALES))[None, :]
     word = gl.arange(0, WARPS, gl.SliceLayout(1, WORDS))[:, None] * 1024
@@ -104,14 +119,14 @@ def row_mxfp4(
         gl.allocate_shared_memory(gl.int16, [SLOTS, WARPS, 1024], PLAIN),
         gl.allocate_shared_memory(gl.int32, [SLOTS, WARPS, 32], PLAIN),
     )
-    for turn in gl.static_range(SLOTS):
-        _fetch(buffers, sources, turn, SLOTS, CHUNKS)
-    row = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, MMA)))
-    n = tile * 8 + row % 8 + row // 8 * (N // 2)
+    n = _rows(tile, N, gl.BlockedLayout([2], [32], [WARPS], [0]))
+    gain = _set_aside(gains + expert + n * 0)
     if bias is not None:
-        addend = gl.load(bias + expert * N + n)
+        addend = _set_aside(bias + expert * N + n)
     if weights is not None:
         weight = gl.load(weights + pair)
+    for turn in gl.static_range(SLOTS):
+        _fetch(buffers, sources, turn, SLOTS, CHUNKS)
     if not GATED:
         wait_for_inputs(PDL)
         inputs = _inputs(x + pair * K, K, MMA)
@@ -132,11 +147,12 @@ def row_mxfp4(
             products = ampere.mma_v2(_operand(words[i], MMA), raised, zeros)
             sums = gl.where(block == i, products, sums)
         total += sums * factors
-    y = gl.sum(gl.sum(total, 2), 0) * 2.0**-64 * gain
+    ROW: tl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, MMA))
+    y, n = gl.sum(gl.sum(total, 2), 0) * 2.0**-64 * gain.load(ROW), _rows(tile, N, ROW)
     if bias is not None:
-        y += addend.to(gl.float32)
+        y += addend.load(ROW).to(gl.float32)
     if weights is not None:
-        y = gl.where(chosen < 0, 0.0, y * weight)
+        y = gl.where(weight == 0, 0.0, y * weight)  # padding may hold NaN
     if GATED:
         gate, up = gl.split(gl.permute(gl.reshape(y, (2, 8)), (1, 0)))
         y = activate(gate, up, limit, CLAMPED)
