@@ -46,7 +46,7 @@ def _ladder(largest: int, *rungs: range) -> list[int]:
 
 
 def _most_graph_tokens(width: int) -> int:
-    """A narrower model needs more tokens for that, and its graphs take no more memory for them."""
+    """A narrow model needs more tokens to hide launches, in no more memory than a wide one."""
     return MOST_GRAPH_TOKENS * min(max(_WIDE // width, 1), 4)
 
 
@@ -80,8 +80,8 @@ class Passes:
             range(256, 448, 64),
             range(512, 1024, 64),
             range(1024, 2048, 128),
-            range(2048, 4096, 512),
-            range(4096, setup.max_tokens, 1024),
+            range(2048, 4096, 256),
+            range(4096, setup.max_tokens, 512),
         )
         self._splitter = Splitter(caches[0].pages)
 
