@@ -7,7 +7,8 @@ import torch
 
 from tests import tiny
 from tokenjet import SamplingParams
-from tokenjet.models import fused
+from tokenjet.layers import mlp
+from tokenjet.runner import passes
 
 pytestmark = pytest.mark.gpu
 
@@ -41,10 +42,14 @@ def test_bfloat16_error_is_at_most_twice_that_of_transformers(tmp_path, family):
 
 
 def test_one_or_two_requests_take_the_short_mixture_and_stay_accurate(tmp_path, monkeypatch):
-    model = tiny.mxfp4(tmp_path, **SIZES, num_local_experts=32)
-    monkeypatch.setattr(fused, "short_mixture", spy := mock.Mock(wraps=fused.short_mixture))
+    import triton
+
+    model, compiled = tiny.mxfp4(tmp_path, **SIZES, num_local_experts=32), []
+    monkeypatch.setattr(mlp, "short_mixture", spy := mock.Mock(wraps=mlp.short_mixture))
     with model.llm(**SMALL) as llm:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
         outputs = tiny.generate(llm, PROMPTS[:2], 100) + tiny.generate(llm, PROMPTS[2:3], 100)
+    assert [kernel["repr"] for kernel in compiled] == []
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
     assert {len(call.args[0]) for call in spy.call_args_list} == ({1, 2} if on_hopper else set())
     assert_at_most_twice_the_error_of_transformers(model, outputs)
@@ -58,7 +63,9 @@ def test_float32_graphs_match_eager_steps_and_transformers(tmp_path):
     assert model.errors(graphs).max() < 1e-3
 
 
-def test_the_largest_step_is_right_and_fits_the_memory_measured_for_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("graph_tokens", [2048, 4096])
+def test_the_largest_step_is_right_and_fits_its_memory(tmp_path, monkeypatch, graph_tokens):
+    monkeypatch.setattr(passes, "_most_graph_tokens", lambda width: graph_tokens)
     model = tiny.plain(tmp_path, "llama", **SIZES | {"vocab_size": 50000})
     prompts, size, real = tiny.prompts(*[64] * 64), 3 << 29, torch.cuda.mem_get_info
     torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ import torch
 
 from tests import tiny
 from tokenjet import ops
+from tokenjet.layers import mlp
 from tokenjet.models import fused
 from tokenjet.runner import passes, rehearsal
 
@@ -76,8 +77,8 @@ def test_the_triton_kernels_run_a_whole_model(tmp_path, monkeypatch, interpreted
 
 def test_fused_layers_are_as_accurate_as_plain_ones(tmp_path, monkeypatch, interpreted):
     model = tiny.mxfp4(tmp_path, num_local_experts=16, num_experts_per_tok=2, num_hidden_layers=2)
-    spy = mock.Mock(wraps=fused.short_mixture)
-    monkeypatch.setattr(fused, "short_mixture", spy)
+    spy = mock.Mock(wraps=mlp.short_mixture)
+    monkeypatch.setattr(mlp, "short_mixture", spy)
     errors = []
     for change in (lambda decoder: decoder, fused.fuse):
         with model.llm(dtype="bfloat16", device="cpu", max_num_seqs=2) as llm:
@@ -95,7 +96,7 @@ def test_narrower_models_have_graphs_for_longer_steps(width, most):
     caches = [SimpleNamespace(pages=torch.zeros(1, 1, 2, 16, 64))]
     sizes = passes.Passes(model, setup, mock.Mock(), caches).trunk_sizes
     assert sizes[-1] == most
-    assert all(a < b <= 1.25 * a for a, b in pairwise(sizes) if a >= 512)
+    assert all(a < b <= 1.125 * a for a, b in pairwise(sizes) if a >= 512)
 
 
 def test_rehearsal_reaches_the_largest_step_and_leaves_the_engine_right(tmp_path):

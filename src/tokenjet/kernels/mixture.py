@@ -37,7 +37,8 @@ def short_mixture(
     ids, weights = route.reference(F.linear(normed, router, router_bias), slots, count, normalize)
     matrices = up, up_scales, up_gains, up_bias, down, down_scales, down_gains, down_bias
     places = zip(ids.split(1, dim=1), weights.split(1, dim=1), strict=True)
-    return torch.stack([experts.reference(normed, *place, *matrices, limit) for place in places], 1)
+    parts = [experts.reference(normed, i, weight, *matrices, limit) for i, weight in places]
+    return torch.stack(parts, 1)
 
 
 @short_mixture.register_fake

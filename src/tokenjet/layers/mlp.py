@@ -6,9 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tokenjet.core.shape import ExpertShape
-from tokenjet.kernels.experts import experts
+from tokenjet.kernels.experts import experts, prefers_rows
+from tokenjet.kernels.mixture import short_mixture
 from tokenjet.kernels.route import route
-from tokenjet.layers.linear import Activation, Linear
+from tokenjet.layers.linear import Activation, Linear, Norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +51,27 @@ class Mixture:
         """Tokens whose slot is negative are padding, and go to no expert."""
         ids, weights = route(self.router(x), slots, self.shape.per_token, self.shape.normalize)
         return experts(x.values, ids, weights, *self.gate_up, *self.down, self.shape.swiglu_limit)
+
+    def is_short(self, residual: Tensor) -> bool:
+        """Whether `with_norm` can take a step of these tokens, and is faster."""
+        return prefers_rows(residual, self.shape.per_token, self.gate_up.weight)
+
+    def with_norm(
+        self, norm: Norm, residual: Tensor, delta: Tensor, slots: Tensor | None
+    ) -> Tensor:
+        """`norm` and then the experts. Returns `[tokens, parts, width]` for a norm to add up."""
+        router, shape = self.router, self.shape
+        return short_mixture(
+            residual,
+            delta,
+            norm.weight,
+            norm.eps,
+            router.weight,
+            router.bias,
+            slots,
+            shape.per_token,
+            shape.normalize,
+            *self.gate_up,
+            *self.down,
+            shape.swiglu_limit,
+        )

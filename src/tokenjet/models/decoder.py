@@ -25,7 +25,7 @@ class Layer:
         return batch.attend(attention, qkv, attention.out.input_scale)
 
     def feed(self, residual: Tensor, attended: Tensor, slots: Tensor | None) -> Tensor:
-        """The half that takes each token alone. Returns what is still to be added to `residual`."""
+        """The half that takes each token alone. Returns what a norm is to add to `residual`."""
         out = self.attention.out
         delta = out(Activation(attended, out.input_scale))
         return self.mlp(self.mlp_norm(residual, delta, self.mlp.first), slots)

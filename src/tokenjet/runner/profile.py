@@ -18,6 +18,7 @@ from tokenjet.kernels.launch import cdiv
 from tokenjet.runner.roofline import Load, Rates, gemm_floors, other_floors
 from tokenjet.runner.runner import Runner
 
+# Kernels are known by name. Each GEMM of the model must launch exactly one that matches this.
 _GEMM = re.compile(r"^_tiled|^_one_row|^nvjet|cutlass|xmma|^(?!grouped).*gem[mv]", re.IGNORECASE)
 _STAGES = {
     "attention": ("_decode", "_merge", "_prefill"),
