@@ -127,19 +127,26 @@ def prefetch(rows: tl.tensor, lines: tl.tensor, size: tl.tensor) -> None:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; //$0", "=r,l", [at], tl.int32, False, 1)
 
 
-@contextmanager
-def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
-    """Compile, on all cores, the kernels launched inside. None runs, so results are garbage."""
-    device = torch.cuda.current_device()
+def _load(kernels: set[Any], pool: ThreadPoolExecutor, ignore_errors: bool) -> None:
+    """Build the kernels' C launchers on all cores, and then load the kernels one by one.
 
-    def load(kernel: Any) -> None:
-        torch.cuda.set_device(device)
+    Triton gives all launchers one module name, and Python reuses that module when it loads one
+    again. So threads that load kernels at once can each get the other's launcher.
+    """
+    build = triton.runtime.driver.active.launcher_cls
+    unlike = {tuple(kernel.src.signature.values()): kernel for kernel in kernels}
+    list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), unlike.values()))
+    for kernel in kernels:
         try:
-            kernel[1, 1, 1]  # builds the C launcher and loads the binary
+            kernel[1, 1, 1]  # loads it, and launches nothing
         except triton.OutOfResources:
             if not ignore_errors:
                 raise
 
+
+@contextmanager
+def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
+    """Compile, on all cores, the kernels launched inside. None runs, so results are garbage."""
     ahead: list[Any] = []
     token = _compiled_ahead.set(ahead)
     try:
@@ -147,7 +154,7 @@ def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
             with triton.AsyncCompileMode(pool, ignore_errors=True):
                 yield
             done = {k.result(ignore_errors) if hasattr(k, "result") else k for k in set(ahead)}
-            list(pool.map(load, done - {None}))
+            _load(done - {None}, pool, ignore_errors)
     finally:
         _compiled_ahead.reset(token)
 
