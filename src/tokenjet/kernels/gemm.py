@@ -126,7 +126,7 @@ def _tile_takes(
 ANY_SHAPE = Tiled(32, 128, 128, 3)
 ROWS = [OneRow(*sizes) for sizes in (
     (4, 4096, 8), (8, 4096, 8), (2, 4096, 4), (4, 2048, 4), (8, 2048, 4), (2, 8192, 8),
-    (4, 4096, 4), (4, 2048, 4, 2),
+    (4, 4096, 4), (2, 2048, 4, 2),
 )]
 # Tokens, weight rows, bytes of K, stages, splits and warps.
 _BY_TMA: tuple[tuple[Any, ...], ...] = (
