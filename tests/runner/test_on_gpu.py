@@ -94,6 +94,20 @@ def test_fp8_is_as_accurate_as_on_the_cpu(tmp_path, layout, family):
     assert on_gpu <= 1.25 * on_cpu
 
 
+def test_the_short_mixture_between_fp8_projections_is_as_accurate_as_on_the_cpu(tmp_path):
+    model = tiny.mxfp4(tmp_path, **SIZES, num_local_experts=32)
+
+    def error(device):
+        with model.llm(**SMALL, device=device, dtype="bfloat16", quantization="fp8") as llm:
+            outputs = tiny.generate(llm, PROMPTS[:2], 100) + tiny.generate(llm, PROMPTS[2:3], 100)
+        return model.errors(outputs).mean()
+
+    with mock.patch.object(mlp, "short_mixture", wraps=mlp.short_mixture) as spy:
+        on_gpu = error("cuda")
+    assert spy.called == (torch.cuda.get_device_capability() == (9, 0))
+    assert on_gpu <= 1.25 * error("cpu")
+
+
 def test_a_ready_engine_never_syncs_or_compiles_and_closing_frees_it(tmp_path, monkeypatch):
     import triton
 
