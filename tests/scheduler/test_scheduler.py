@@ -226,3 +226,26 @@ def test_requests_start_in_order_of_arrival():
         driver.add([index] * (30 - 3 * index), 1 + index % 4, seed=index)
     driver.drain()
     assert [a.seed for plan in driver.runner.plans for a in plan.admissions] == list(range(9))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_repeated_step_is_the_one_that_planning_anew_gives(seed):
+    def run(repeats):
+        rng, plans = random.Random(seed), []
+        driver = Driver(random_limits(rng))
+        if not repeats:
+            driver.scheduler._repeat = lambda: None
+        max_len = driver.limits.max_model_len
+        for _ in range(12):
+            prompt = rng.choices(range(3), k=rng.randint(1, max_len // 4))
+            driver.add(prompt, rng.randint(1, max_len // 2), ends=rng.choice([(), (7,)]))
+            for _ in range(rng.choice([0, 1, 12])):
+                driver.step()
+                if driver.flying:
+                    plan = driver.flying[0].plan
+                    entries = np.stack((plan.rows, plan.starts, plan.counts, plan.draws), 1)
+                    plans.append((entries.tolist(), driver.scheduler.stats()))
+        driver.drain()
+        return plans
+
+    assert run(repeats=True) == run(repeats=False)

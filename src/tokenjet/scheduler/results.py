@@ -23,7 +23,7 @@ def record(
     entries = (current & plan.draws).nonzero()[0]
     rows, tokens = rows[entries], result.token_ids[entries]
     lengths = state.known[rows]
-    state.token_ids[rows, lengths] = tokens
+    state.token_ids.put(rows * state.token_ids.shape[1] + lengths, tokens)
     lengths += 1
     state.known[rows] = lengths
     if state.num_streamed:
@@ -32,7 +32,8 @@ def record(
         update.token_ids = tokens[streamed].tolist()
     if result.scores is not None:
         _report_scores(state, rows, entries, result.scores, update)
-    for index in np.logical_or(state.enders[tokens], lengths == state.alarms[rows]).nonzero()[0]:
+    due = (state.enders.take(tokens) > 0) | (lengths == state.alarms[rows])
+    for index in due.nonzero()[0].tolist():
         _report_event(state, int(rows[index]), int(tokens[index]), int(lengths[index]), update)
     return update, len(entries)
 

@@ -42,6 +42,8 @@ class Scheduler:
         self._rows = Rows(limits)
         self._tables = BlockTables(limits)
         self._unpublished: list[int] = []  # rows
+        self._last: Step | None = None
+        self._repeats = 0  # the steps for which the last one's rows can go on decoding
         self._prompt_tokens = self._generation_tokens = self._preemptions = 0
         self._queried_tokens = self._hit_tokens = 0
 
@@ -59,9 +61,31 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plans the next step, or returns None if nothing can run until a result comes back."""
-        state = self._rows
         self._tables.pool.forget_evicted()
         self._publish_prefills()
+        self._last = self._repeat() or self._plan_anew()
+        return self._last
+
+    def _repeat(self) -> Step | None:
+        """The last step again, one token on, if no request can join it or has to leave."""
+        last, tables, limits = self._last, self._tables, self._limits
+        if last is None or not self._repeats or (self._waiting and self._rows.free):
+            return None
+        rows, plan = last.rows, last.plan
+        starts = plan.starts + plan.counts
+        (entries,) = (starts % limits.block_size == 0).nonzero()
+        if len(entries) * len(limits.group_windows) > tables.pool.num_free:
+            return None
+        if len(entries):
+            tables.slide(full := rows[entries], self._rows.planned[full])
+            tables.extend_each(full)
+        self._rows.planned[rows] += 1
+        self._repeats -= 1
+        plan = StepPlan(plan.rows, starts, plan.counts, plan.draws, (), tables.take_writes())
+        return Step(plan, rows, last.tickets)
+
+    def _plan_anew(self) -> Step | None:
+        state = self._rows
         rows, starts, counts, budget = self._continue_running()
         admissions: tuple[Admission, ...] = ()
         if budget and self._waiting and state.free:
@@ -84,6 +108,8 @@ class Scheduler:
             admissions=admissions,
             block_writes=self._tables.take_writes(),
         )
+        decoding = len(rows) == len(state.sequences) and (starts >= state.admitted[rows]).all()
+        self._repeats = int((state.last[rows] - starts).min()) - 1 if decoding else 0
         return Step(plan, rows, state.tickets[rows])
 
     def update(self, step: Step, result: StepResult) -> StepUpdate:
@@ -259,3 +285,4 @@ class Scheduler:
     def _release(self, row: int) -> None:
         self._free_blocks(row)
         self._rows.vacate(row)
+        self._repeats = 0
