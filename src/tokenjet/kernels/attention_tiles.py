@@ -77,4 +77,4 @@ class Splitter:
         span = max(int(contexts.sum()) // self._wave, FEWEST_KEYS)
         if self._fp8 and span > 256:
             span = max(span // 2, 256)  # FP8 needs twice the programs to keep as many bytes moving
-        return span, self.splits_at(count) if contexts[0] > 1.5 * span else 1
+        return span, self.splits_at(count) if contexts.item(0) > 1.5 * span else 1

@@ -5,8 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -50,9 +49,12 @@ class Runner:
         self._reduce: AllReduce | None = None
         self._setup = resolve(source, settings)
         self._stepper: Stepper | None = None
-        problem = None
+        device, problem = self._setup.device, None
+        # Made once, as making them costs a step more than entering them does.
+        self._inferring = torch.inference_mode()
+        self._on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
         try:
-            with self._on_device():
+            with self._inferring, self._on_device:
                 self._stepper = self._start(source, settings)
         except torch.OutOfMemoryError as error:
             problem = ". ".join(str(error).split(". ")[:3])
@@ -65,11 +67,11 @@ class Runner:
         logger.info("Ready in %.1f s.", time.perf_counter() - started)
 
     def forward(self, plan: StepPlan) -> None:
-        with self._on_device():
+        with self._inferring, self._on_device:
             self.stepper.forward(plan)
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
-        with self._on_device():
+        with self._inferring, self._on_device:
             return self.stepper.sample(masks)
 
     def check(self) -> None:
@@ -95,13 +97,6 @@ class Runner:
         if self._stepper is None:
             raise EngineError("The engine is closed. Start a new one.")
         return self._stepper
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        device = self._setup.device
-        scope = torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
-        with torch.inference_mode(), scope:
-            yield
 
     def _start(self, source: ModelSource, settings: EngineSettings) -> Stepper:
         setup, on_gpu = self._setup, self._setup.device.type == "cuda"

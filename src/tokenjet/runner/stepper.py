@@ -6,31 +6,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenjet.core.step import Admission, StepPlan, StepResult, TokenMasks
+from tokenjet.core.step import Admission, Ints, StepPlan, StepResult, TokenMasks
 from tokenjet.models.decoder import Decoder
 from tokenjet.runner.device import Setup
 from tokenjet.runner.inputs import Inputs
 from tokenjet.runner.kv_cache import CacheLayout
 from tokenjet.runner.passes import Drawn, Passes
+from tokenjet.runner.ring import ring
 from tokenjet.sampling.scores import PendingScores, score, send
-from tokenjet.sampling.transfer import to_device, to_host
+from tokenjet.sampling.transfer import to_device
 
 SCORED_ROWS = 256  # prompt positions whose logits are held at once
 
 
 @dataclass(frozen=True, slots=True)
 class PendingStep:
-    tokens: Tensor
+    tokens: Ints  # in a buffer that the third step from this one takes again
     scores: PendingScores | None
     prompt_scores: dict[int, PendingScores]
-    done: torch.cuda.Event | None
+    done: torch.Event | None
 
     def wait(self) -> StepResult:
         """Block until the step has run. This is the step loop's only wait."""
         if self.done is not None:
             self.done.synchronize()
         return StepResult(
-            self.tokens.numpy().copy(),
+            self.tokens.copy(),
             None if self.scores is None else self.scores.arrived(),
             {entry: scores.arrived() for entry, scores in self.prompt_scores.items()},
         )
@@ -53,14 +54,16 @@ class Stepper:
         self._admitted: dict[int, Admission] = {}
         self._scored_until = np.zeros(setup.max_seqs, np.int32)  # the last prompt position, or 0
         self._forwarded: _Forwarded | None = None
+        self._downloads = ring(setup.max_seqs, setup.device)
 
     def forward(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             wanted = admission.prompt_logprobs is not None
             self._admitted[admission.row] = admission
             self._scored_until[admission.row] = wanted * (admission.num_prompt_tokens - 1)
-        (scored,) = (plan.starts < self._scored_until[plan.rows]).nonzero()
-        count, num_decodes = len(plan.rows), int(np.count_nonzero(plan.counts == 1))
+        (scored,) = (plan.starts < self._scored_until.take(plan.rows)).nonzero()
+        count = len(plan.rows)
+        num_decodes = count if plan.counts[-1] == 1 else int(np.count_nonzero(plan.counts == 1))
         passes, model = self.passes, self.passes.model
         if not len(scored):
             drawn = passes.decode(plan) if num_decodes == count else passes.mixed(plan, num_decodes)
@@ -78,12 +81,13 @@ class Stepper:
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         step, self._forwarded = self._forwarded, None
         assert step is not None, "sample() follows forward()"
-        count, sampler = len(step.plan.rows), self.inputs.sampler
-        logits, tokens = step.drawn.logits[:count], step.drawn.tokens[:count]
-        sampler.redraw(step.plan, logits, tokens, masks)
-        scores, sent = sampler.score(step.plan, logits, tokens), to_host(tokens)
-        done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        return PendingStep(sent, scores, step.prompt_scores, done)
+        plan, (logits, tokens), sampler = step.plan, step.drawn, self.inputs.sampler
+        sampler.redraw(plan, logits, tokens, masks)
+        scores, slot = sampler.score(plan, logits, tokens), next(self._downloads)
+        slot.first(tokens.numel()).copy_(tokens, non_blocking=True)
+        if slot.copied is not None:
+            slot.copied.record()
+        return PendingStep(slot.array[: len(plan.rows)], scores, step.prompt_scores, slot.copied)
 
     def _score_prompt(self, plan: StepPlan, entry: int, hidden: Tensor) -> PendingScores:
         admission, first = self._admitted[int(plan.rows[entry])], int(plan.starts[entry]) + 1

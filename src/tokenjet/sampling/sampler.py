@@ -19,6 +19,7 @@ CELLS = 8
 _NO_PENALTIES = (1.0, 0.0, 0.0)
 # Finite, so that a grammar which allows nothing but the end overrules min_tokens.
 _BANNED = -1e30
+_FOREVER = 2**31 - 1
 
 Bias = tuple[NDArray[np.int64], NDArray[np.float32]]
 
@@ -35,8 +36,9 @@ class Sampler:
         self._biases: list[Bias | None] = [None] * rows
         self._ends: list[tuple[int, ...]] = [()] * rows
         self._min_lengths = np.zeros(rows, np.int64)
-        self._penalized, self._adjusted = np.zeros(rows, bool), np.zeros(rows, bool)
-        self._alternatives = np.full(rows, -1)
+        self._penalized = np.zeros(rows, bool)
+        self._redrawn_until = np.zeros(rows, np.int32)  # a length
+        self._alternatives = np.full(rows, -1, np.int32)
 
     @cached_property
     def _seen(self) -> Tensor:
@@ -58,9 +60,9 @@ class Sampler:
         self._biases[row] = None
         if bias := params.logit_bias:
             self._biases[row] = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
-        self._adjusted[row] = penalized or bool(bias)
         self._ends[row] = tuple(t for t in admission.end_token_ids if t < self._vocab_size)
         self._min_lengths[row] = admission.num_prompt_tokens + params.min_tokens
+        self._redrawn_until[row] = _FOREVER if penalized or bias else self._min_lengths[row]
         self._alternatives[row] = -1 if params.logprobs is None else params.logprobs
 
         cells = np.zeros(CELLS, np.int32)
@@ -83,7 +85,7 @@ class Sampler:
     ) -> None:
         """Draw again for the entries with penalties, biases, min_tokens or masks."""
         lengths = plan.starts + plan.counts
-        wanted = self._adjusted[plan.rows] | (lengths < self._min_lengths[plan.rows])
+        wanted = lengths < self._redrawn_until.take(plan.rows)
         if masks is not None:
             wanted[masks.entries] = True
         (entries,) = (wanted & plan.draws).nonzero()
@@ -105,8 +107,9 @@ class Sampler:
                 seen.index_copy_(0, cells, seen.index_select(0, cells).clamp(max=32000) + 2)
 
     def score(self, plan: StepPlan, logits: Tensor, tokens: Tensor) -> PendingScores | None:
-        alternatives = int(self._alternatives[plan.rows].max())
-        return None if alternatives < 0 else send(score(logits, tokens, alternatives))
+        asked, count = self._alternatives.take(plan.rows), len(plan.rows)
+        most = asked.item(asked.argmax())  # cheaper than max
+        return None if most < 0 else send(score(logits[:count], tokens[:count], most))
 
     def _upload(self, array: NDArray[np.generic]) -> Tensor:
         return to_device(array, self._device)
