@@ -14,7 +14,7 @@ import time
 from unittest import mock
 
 from tokenjet import LLM, SamplingParams
-from tokenjet.cli.workloads import Workloads
+from tokenjet.cli.workloads import Lengths, Workloads
 from tokenjet.core.settings import EngineSettings
 from tokenjet.core.step import StepResult
 from tokenjet.runner import Runner
@@ -45,8 +45,8 @@ def time_steps(model: str, kv: str) -> None:
     runner.close()
 
 
-def host_ms(workloads: Workloads) -> float:
-    """The median time from one wait for the GPU to the next, while 512 requests decode."""
+def host_ms(workloads: Workloads, lengths: Lengths) -> float:
+    """The median time from one wait for the GPU to the next."""
     starts, ends, wait = [], [], PendingStep.wait
 
     def timed(step: PendingStep) -> StepResult:
@@ -56,7 +56,7 @@ def host_ms(workloads: Workloads) -> float:
         return result
 
     with mock.patch.object(PendingStep, "wait", timed):
-        workloads.seconds([(16, 64)] * 512)
+        workloads.seconds(lengths)
     return 1e3 * statistics.median(map(operator.sub, starts[1:], ends))
 
 
@@ -66,7 +66,9 @@ def time_runs(model: str, kv: str, batch: int, filters: bool) -> None:
     ) as llm:
         workloads = Workloads(llm, SamplingParams, batch)
         workloads.seconds([(512, 8)] * 16)
-        print(f"host: {host_ms(workloads):.2f} ms a step of 512 requests", flush=True)
+        decoding = host_ms(workloads, [(1 + i % 16, 64) for i in range(512)])
+        joining = host_ms(workloads, [(16, 24 + i % 37) for i in range(2048)])
+        print(f"host: {decoding:.2f} ms a step of 512 requests, {joining:.2f} as others join")
         if filters:
             mixed = workloads.mixed_lengths()
             plain = workloads.seconds(mixed, temperature=0.8)
@@ -84,7 +86,9 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=256, help="of the steady workload")
     parser.add_argument("--steps-only", action="store_true", help="leave out the workloads")
     parser.add_argument("--no-filters", action="store_true", help="leave out the mixed workload")
+    parser.add_argument("--no-steps", action="store_true", help="leave out the single steps")
     args = parser.parse_args()
-    time_steps(args.model, args.kv)
+    if not args.no_steps:
+        time_steps(args.model, args.kv)
     if not args.steps_only:
         time_runs(args.model, args.kv, args.batch, not args.no_filters)
