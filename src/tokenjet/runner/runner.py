@@ -50,11 +50,10 @@ class Runner:
         self._setup = resolve(source, settings)
         self._stepper: Stepper | None = None
         device, problem = self._setup.device, None
-        # Made once, as making them costs a step more than entering them does.
-        self._inferring = torch.inference_mode()
+        # Made once. inference_mode cannot be: a Ctrl-C in its exit would leave the mode on.
         self._on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
         try:
-            with self._inferring, self._on_device:
+            with torch.inference_mode(), self._on_device:
                 self._stepper = self._start(source, settings)
         except torch.OutOfMemoryError as error:
             problem = ". ".join(str(error).split(". ")[:3])
@@ -67,11 +66,11 @@ class Runner:
         logger.info("Ready in %.1f s.", time.perf_counter() - started)
 
     def forward(self, plan: StepPlan) -> None:
-        with self._inferring, self._on_device:
+        with torch.inference_mode(), self._on_device:
             self.stepper.forward(plan)
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
-        with self._inferring, self._on_device:
+        with torch.inference_mode(), self._on_device:
             return self.stepper.sample(masks)
 
     def check(self) -> None:
