@@ -56,14 +56,15 @@ def test_a_short_mixture_at_real_shapes(slots):
 )
 def test_every_tactic_at_real_shapes(form, count, chosen, width, inner):
     torch.manual_seed(0)
-    calls = []
+    # Once transformers has loaded a model, linspace ignores the default device.
+    calls, leaning = [], torch.linspace(1, -1, count, device="cuda") ** 9
     with torch.device("cuda"):
         up = expert_weights(form, count, 2 * inner, width, BF16)
         down = expert_weights(form, count, width, inner, BF16)
         for tokens in (2, 3, 61, 250, 2000):
             # Skewed, the first expert gets every token and the last gets none.
             for skew in (0, 30):
-                logits = torch.randn(tokens, count) + skew * torch.linspace(1, -1, count) ** 9
+                logits = torch.randn(tokens, count) + skew * leaning
                 slots = torch.arange(tokens, dtype=torch.int32).flip(0) - 1
                 x = torch.randn(tokens, width, dtype=BF16)
                 x[-1] = torch.nan  # padding
