@@ -13,10 +13,12 @@ import statistics
 import time
 from unittest import mock
 
+import torch
+
 from tokenjet import LLM, SamplingParams
 from tokenjet.cli.workloads import Lengths, Workloads
 from tokenjet.core.settings import EngineSettings
-from tokenjet.core.step import StepResult
+from tokenjet.core.step import StepPlan, StepResult
 from tokenjet.runner import Runner
 from tokenjet.runner.profile import fits, profile_step, trace
 from tokenjet.runner.roofline import Load, measure_rates
@@ -45,19 +47,34 @@ def time_steps(model: str, kv: str) -> None:
     runner.close()
 
 
-def host_ms(workloads: Workloads, lengths: Lengths) -> float:
-    """The median time from one wait for the GPU to the next."""
-    starts, ends, wait = [], [], PendingStep.wait
+def host_ms(workloads: Workloads, lengths: Lengths, drain: bool = False) -> str:
+    """The median time from one wait for the GPU to the next, and the median in `Runner.forward`.
 
-    def timed(step: PendingStep) -> StepResult:
+    With `drain`, each wait empties the GPU's queue, so no launch blocks behind an earlier step.
+    """
+    starts, ends, forwards = [], [], []
+    wait, forward = PendingStep.wait, Runner.forward
+
+    def timed_wait(step: PendingStep) -> StepResult:
         starts.append(time.perf_counter())
         result = wait(step)
+        if drain:
+            torch.cuda.synchronize()
         ends.append(time.perf_counter())
         return result
 
-    with mock.patch.object(PendingStep, "wait", timed):
+    def timed_forward(runner: Runner, plan: StepPlan) -> None:
+        start = time.perf_counter()
+        forward(runner, plan)
+        forwards.append(time.perf_counter() - start)
+
+    with (
+        mock.patch.object(PendingStep, "wait", timed_wait),
+        mock.patch.object(Runner, "forward", timed_forward),
+    ):
         workloads.seconds(lengths)
-    return 1e3 * statistics.median(map(operator.sub, starts[1:], ends))
+    between = statistics.median(map(operator.sub, starts[1:], ends))
+    return f"{1e3 * between:.2f} ms ({1e3 * statistics.median(forwards):.2f} to launch)"
 
 
 def time_runs(model: str, kv: str, batch: int, filters: bool) -> None:
@@ -66,9 +83,11 @@ def time_runs(model: str, kv: str, batch: int, filters: bool) -> None:
     ) as llm:
         workloads = Workloads(llm, SamplingParams, batch)
         workloads.seconds([(512, 8)] * 16)
-        decoding = host_ms(workloads, [(1 + i % 16, 64) for i in range(512)])
-        joining = host_ms(workloads, [(16, 24 + i % 37) for i in range(2048)])
-        print(f"host: {decoding:.2f} ms a step of 512 requests, {joining:.2f} as others join")
+        decoding = [(1 + i % 16, 64) for i in range(512)]
+        joining = [(16, 24 + i % 37) for i in range(2048)]
+        print("host, a step of 512 requests:", host_ms(workloads, decoding))
+        print("host, as others join:", host_ms(workloads, joining))
+        print("host, the same on an idle GPU:", host_ms(workloads, joining, drain=True))
         if filters:
             mixed = workloads.mixed_lengths()
             plain = workloads.seconds(mixed, temperature=0.8)
