@@ -3,8 +3,8 @@
     python benchmarks/cliffs.py /dev/shm/llama-8b
 
 It times decode steps at sizes between the tuned ones and at a long context, each beside its floor,
-then the host's work for a step, what top-p 0.9 with top-k 50 costs the mixed workload, and the
-GPU's idle share of the steady one.
+then the host's work for a step, without and with requests joining, what top-p 0.9 with top-k 50
+costs the mixed workload, and the GPU's idle share of the steady one.
 """
 
 import argparse
