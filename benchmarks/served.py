@@ -78,12 +78,44 @@ class Setup:
     kv_gib: int
     workloads: tuple[str, ...] = CHATS
     flags: str = ""
+    models: tuple[str, ...] = ("model",)  # users take these in turn
+    peer_flags: str = ""  # which of its kernels vLLM is to use
+    env: dict = field(default_factory=dict)
 
 
+DRAFTS = dict(
+    method="eagle3",
+    model="{root}/llama-8b-eagle3",
+    num_speculative_tokens=3,
+    rejection_sample_method="synthetic",  # random weights draft nothing useful
+    synthetic_acceptance_rates=[0.8, 0.6, 0.4],
+)
+ADAPTERS = tuple(f"lora{n}" for n in range(8))
+LORA_FLAGS = "--enable-lora --max-loras 8 --max-lora-rank 16 --lora-modules " + " ".join(
+    f"{name}={{root}}/llama-8b-loras/{n}" for n, name in enumerate(ADAPTERS)
+)
+AGENTS, TEXT_ONLY = (*CHATS, "agent_16"), "--language-model-only"
 SETUPS = {
     "small": Setup("qwen3-0.6b", 21, tuple(WORKLOADS)),
     "fp8": Setup("llama-8b-fp8", 14, tuple(WORKLOADS), "--kv-cache-dtype fp8"),
     "moe": Setup("qwen3-30b-a3b-fp8", 7),
+    "bf16": Setup("llama-8b", 6),
+    "int4": Setup("llama-8b-int4", 7),
+    "eagle": Setup("llama-8b", 6, flags="--speculative-config " + shlex.quote(json.dumps(DRAFTS))),
+    "lora": Setup("llama-8b", 6, flags=LORA_FLAGS, models=ADAPTERS),
+    "invariant": Setup(
+        "llama-8b",
+        6,
+        peer_flags="--attention-backend FLASH_ATTN",
+        env=dict(VLLM_BATCH_INVARIANT="1"),  # both engines read it
+    ),
+    "qwen3.5": Setup(
+        "qwen3.5-9b", 15, AGENTS, TEXT_ONLY, peer_flags="--gdn-prefill-backend triton"
+    ),
+    "gemma4": Setup(
+        "gemma-4-26b-a4b", 18, AGENTS, TEXT_ONLY, peer_flags="--attention-backend TRITON_ATTN"
+    ),
+    "glm": Setup("glm-4.7-flash", 9, AGENTS),
 }
 COMMON = """--host 127.0.0.1 --served-model-name model --max-model-len 32768 --max-num-seqs 256
 --max-num-batched-tokens 8192 --enable-prefix-caching --gpu-memory-utilization 0.1"""
@@ -116,7 +148,7 @@ async def ask(session: aiohttp.ClientSession, url: str, body: dict) -> Answer:
     return Answer("".join(pieces), tokens, arrivals[0] - sent, arrivals)
 
 
-async def load(url: str, work: Workload, seed: str, shrink: int) -> dict:
+async def load(url: str, work: Workload, models: tuple[str, ...], seed: str, shrink: int) -> dict:
     def text(rng: random.Random, tokens: int) -> str:
         return "".join(rng.choices(WORDS, k=tokens // shrink))
 
@@ -127,11 +159,11 @@ async def load(url: str, work: Workload, seed: str, shrink: int) -> dict:
             for _ in range(work.requests_each)
         ]
 
-    async def talk(turns: list[tuple[str, int]]) -> list[Answer]:
+    async def talk(turns: list[tuple[str, int]], model: str) -> list[Answer]:
         answers, history = [], [dict(role="system", content=system)] if work.system else []
         for prompt, length in turns:
             messages = [*history, dict(role="user", content=prompt)]
-            body = work.body | dict(model="model", messages=messages, max_tokens=length)
+            body = work.body | dict(model=model, messages=messages, max_tokens=length)
             answers.append(await ask(session, url, body))
             if work.system:
                 history = [*messages, dict(role="assistant", content=answers[-1].text)]
@@ -141,7 +173,7 @@ async def load(url: str, work: Workload, seed: str, shrink: int) -> dict:
     scripts = [script(user) for user in range(max(1, work.users // shrink))]
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         started, busy = time.perf_counter(), time.process_time()
-        talks = await asyncio.gather(*map(talk, scripts))
+        talks = await asyncio.gather(*map(talk, scripts, itertools.cycle(models)))
         seconds, busy = time.perf_counter() - started, time.process_time() - busy
     answers = [answer for answers in talks for answer in answers]
     gaps = sorted(b - a for answer in answers for a, b in itertools.pairwise(answer.arrivals))
@@ -159,13 +191,16 @@ def launch(name: str, port: int, args: argparse.Namespace) -> subprocess.Popen:
     engine, key = name.split(":")
     setup = SETUPS[key]
     flags = f"{COMMON} --port {port} --kv-cache-memory-bytes {setup.kv_gib * 2**30 // args.shrink}"
-    flags += " " + setup.flags
+    flags += " " + setup.flags.replace("{root}", str(args.root))
+    if engine == "vllm":
+        flags += " " + setup.peer_flags
     env = os.environ | dict(
         HF_HUB_OFFLINE="1",
         VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
         VLLM_USE_FLASHINFER_SAMPLER="0",
         VLLM_USE_DEEP_GEMM="0",
+        **setup.env,
     )
     command = [sys.executable, "-m", PROGRAMS[engine], "serve", str(args.root / setup.checkpoint)]
     with (args.logs / f"{engine}-{key}.log").open("w") as log:
@@ -193,10 +228,10 @@ def end(server: subprocess.Popen) -> None:
 
 
 async def race(name: str, url: str, workload: str, args: argparse.Namespace) -> dict:
-    work = WORKLOADS[workload]
+    models, work = SETUPS[name.split(":")[1]].models, WORKLOADS[workload]
     warm_up = Workload(min(work.users, 64), 3, prompt=(16, 400), answer=(8, 24), body=work.body)
-    await load(url, warm_up, f"before {workload}", min(args.shrink, 4))
-    row = await load(url, work, workload, args.shrink)
+    await load(url, warm_up, models, f"before {workload}", min(args.shrink, 4))
+    row = await load(url, work, models, workload, args.shrink)
     return dict(zip(("engine", "setup"), name.split(":"), strict=True), workload=workload) | row
 
 
