@@ -18,6 +18,7 @@ CPU = dict(device="cpu", dtype="float32")
 S, F = "sliding_attention", "full_attention"
 ORIGINAL = dict(original_max_position_embeddings=16)
 FACTORS = dict(short_factor=[1, 1.1, 1.2, 1.5, 2, 3], long_factor=[1, 2, 3, 5, 8, 13])
+LONGROPE = dict(type="longrope", **FACTORS)
 MODELS = {
     "gemma3": ("gemma3_text", {}),
     "gemma4": ("gemma4_text", {}),  # its full layers' pages are half as wide
@@ -178,10 +179,31 @@ def test_the_unused_keys_of_layers_that_share_a_cache_are_skipped(tmp_path):
     assert tiny.errors(oracle, answers(model.llm(**CPU), 9)).max() < 1e-3
 
 
-def test_longrope_takes_the_factors_of_the_context(tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        dict(max_num_batched_tokens=7),
+        dict(
+            speculative_config=dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
+        ),
+    ],
+    ids=["together", "chunked", "drafted"],
+)
+def test_longrope_takes_the_factors_of_each_sequences_length(tmp_path, settings):
     rope = dict(rope_type="longrope", rope_theta=1e4, partial_rotary_factor=0.75, **FACTORS)
-    model = made(tmp_path, "phi3", rope_parameters=rope, **ORIGINAL)
-    assert model.errors(answers(model.llm(**CPU), 17, 40)).max() < 1e-3
+    model, (text,) = made(tmp_path, "phi3", rope_parameters=rope, **ORIGINAL), tiny.prompts(40)
+    prompts = [text[:length] for length in (40, 5, 12, 16, 17)]  # each could hit the others' blocks
+    with model.llm(**CPU, block_size=4, **settings) as llm:
+        outputs = tiny.generate(llm, prompts) + tiny.generate(llm, prompts[::-1])
+    assert [output.num_cached_tokens for output in outputs[5:8]] == [16, 12, 8]
+    for output in outputs:
+        tokens, answer = list(output.prompt_token_ids), output.outputs[0]
+        assert len(answer.token_ids) == 8
+        for token, reported in zip(answer.token_ids, answer.logprobs, strict=True):
+            exact = model.oracle(torch.tensor([tokens])).logits[0, -1].log_softmax(0)
+            assert abs(reported[token].logprob - exact[token]) < 1e-3
+            tokens.append(token)
     assert model.errors(answers(model.llm(**CPU, max_model_len=16), 12)).max() < 1e-3
 
 
@@ -197,6 +219,7 @@ def test_every_default_is_that_of_transformers(tmp_path, family):
     ("config", "told"),
     [
         (dict(model_type="gemma3n"), "gemma3n"),
+        (dict(model_type="smollm3", head_dim=12, rope_scaling=LONGROPE), "only some layers"),
         (dict(model_type="gemma3_text", attn_logit_softcapping=50.0), "attn_logit_softcapping"),
         (dict(model_type="gemma3_text", use_bidirectional_attention=True), "bidirectional"),
         (dict(model_type="gemma4_text", use_bidirectional_attention="all"), "bidirectional"),
@@ -204,7 +227,7 @@ def test_every_default_is_that_of_transformers(tmp_path, family):
         (dict(model_type="gemma4_text", num_kv_shared_layers=30), "num_kv_shared_layers"),
         (dict(model_type="gemma4_text", per_layer_config={"01": {"skip": []}}), "skip for one"),
         (dict(model_type="mistral3", text_config=dict(model_type="mistral4")), "mistral4"),
-        (dict(model_type="phi3", rope_scaling=dict(type="longrope", **FACTORS)), "list of 48"),
+        (dict(model_type="phi3", rope_scaling=LONGROPE), "list of 48"),
         (dict(model_type="phi3", partial_rotary_factor=0.01), "whole pairs"),
     ],
 )

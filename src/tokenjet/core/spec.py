@@ -220,6 +220,12 @@ class ModelSpec:
     def has_latents(self) -> bool:
         return any(isinstance(layer.mixer, LatentAttentionSpec) for layer in self.layers)
 
+    def short_context(self, max_len: int) -> int:
+        """The length past which `longrope` gives a sequence other angles, or 0 if none does."""
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec))
+        lengths = (x.rope.original_max_len for x in mixers if x.rope.kind == "longrope")
+        return next((length for length in lengths if length < max_len), 0)
+
     def format_of(self, name: str) -> str:
         # A multimodal file's rules name its text model in one of two ways.
         names = name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}"

@@ -65,6 +65,7 @@ class Limits:
     vocab_size: int
     drafts: DraftLimits | None = None
     adapter_slots: int = 0
+    short_context: int = 0  # above 0: a longer sequence has other KV for all of its tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,6 +95,7 @@ def read_decoder(
     mlps = mlp if isinstance(mlp, Sequence) else [mlp] * count
     windows = window if isinstance(window, Sequence) else [window] * count
     _check_layer_types(config, count, windows)
+    _check_longrope(config, mixers)
     first = NormSpec("input_layernorm", eps, norm_offset)
     second = NormSpec("post_attention_layernorm", eps, norm_offset)
     return ModelSpec(
@@ -109,6 +110,17 @@ def read_decoder(
         tied_embeddings=config.flag("tie_word_embeddings"),
         spares=_SPARES,
     )
+
+
+def _check_longrope(config: Fields, mixers: Sequence[AttentionSpec | LatentAttentionSpec]) -> None:
+    """A sequence takes its short angles by a shift of its positions, which all layers see."""
+    if any(mixer.rope.kind == "longrope" for mixer in mixers):
+        first, *others = {mixer.rope for mixer in mixers}
+        if others or first.query_beta or isinstance(mixers[0], LatentAttentionSpec):
+            raise config.unsupported(
+                "longrope on only some layers, with scaled queries or with latent attention",
+                "Use another kind of RoPE.",
+            )
 
 
 def _check_layer_types(config: Fields, count: int, windows: Sequence[int]) -> None:

@@ -27,24 +27,29 @@ def _kept_share(rope: RopeSpec, frequencies: Tensor) -> Tensor:
     return torch.full_like(frequencies, rope.kind == "default")
 
 
-def _frequencies(rope: RopeSpec, head_size: int, length: int) -> Tensor:
+def _frequencies(rope: RopeSpec, head_size: int, is_long: bool) -> Tensor:
     size = head_size if rope.kind == "proportional" else int(head_size * rope.share)
     frequencies = 1.0 / rope.theta ** (torch.arange(0, size, 2) / size)
     if rope.kind == "proportional":
         frequencies[int(rope.share * size // 2) :] = 0
     if rope.kind == "longrope":
-        # By the context, not by a sequence's length, so that a cached key never goes stale.
-        factors = rope.long_factors if length > rope.original_max_len else rope.short_factors
-        return frequencies / torch.tensor(factors)
+        return frequencies / torch.tensor(rope.long_factors if is_long else rope.short_factors)
     kept = _kept_share(rope, frequencies)
     return frequencies * kept + frequencies / rope.factor * (1 - kept)
 
 
 def rope_table(rope: RopeSpec, head_size: int, length: int, device: torch.device) -> Tensor:
-    """float32 `[length, the dimensions that turn]`: each position's cosines, then its sines."""
-    frequencies = _frequencies(rope, head_size, length)
+    """float32 `[length, the dimensions that turn]`: each position's cosines, then its sines.
+
+    Where `longrope` needs both of its forms, the rows for a short sequence follow these.
+    """
+    is_long = length > rope.original_max_len
+    frequencies = _frequencies(rope, head_size, is_long)
     angles = torch.arange(length, device=device)[:, None] * frequencies.float().to(device)
-    return torch.cat((angles.cos(), angles.sin()), dim=1).mul_(rope.attention_factor)
+    table = torch.cat((angles.cos(), angles.sin()), dim=1).mul_(rope.attention_factor)
+    if rope.kind == "longrope" and is_long:
+        return torch.cat((table, rope_table(rope, head_size, rope.original_max_len, device)))
+    return table
 
 
 def query_scales(rope: RopeSpec, length: int, device: torch.device) -> Tensor | None:

@@ -21,9 +21,10 @@ from tokenjet.layers.paged import LayerState, PagedBatch
 from tokenjet.model.decoder import Decoder
 from tokenjet.quant.format import Activation, WeightFormat
 from tokenjet.runner.adapters import Adapters
+from tokenjet.runner.longrope import ShortRows
 from tokenjet.runner.memory import CacheLayout
 from tokenjet.runner.setup import Setup
-from tokenjet.runner.state import StepOutput, Upload
+from tokenjet.runner.state import StepOutput, Upload, rows_by_token
 
 logger = logging.getLogger("tokenjet")
 
@@ -101,10 +102,7 @@ class Speculator:
         self, view: StepView, sent: Upload[Tensor], batch: PagedBatch, states: Tensor | None
     ) -> None:
         """Show the drafter a step without drafts, before its tokens are sampled."""
-        rows = sent.rows
-        if len(sent.lasts):  # it has prompts
-            tokens = torch.arange(len(sent.token_ids), dtype=torch.int32, device=rows.device)
-            rows = rows[torch.searchsorted(sent.offsets[:-1], tokens, right=True) - 1]
+        rows = rows_by_token(sent)
         ids = sent.token_ids.where(sent.token_ids >= 0, view.sampler.last_tokens[rows])
         self._follow(view, ids, rows, batch, states)
 
@@ -115,6 +113,7 @@ class Speculator:
         ends: Tensor,
         columns: int,
         adapters: Adapters | None,
+        short_rows: ShortRows | None,
     ) -> StepOutput:
         """Each sequence has room for tokens up to the length in `ends`."""
         model = view.target if adapters is None else adapters.models.by_token
@@ -133,7 +132,8 @@ class Speculator:
             shape = len(self._recurrent), len(residual), self._update_width
             batch = replace(batch, updates=residual.new_empty(shape, dtype=torch.float32))
         tapped, taps = self.tap(model, residual)
-        hidden = model.finish(residual, tapped.trunk(residual, batch), batch.slots)
+        seen = short_rows.shift(batch, repeated) if short_rows else batch
+        hidden = model.finish(residual, tapped.trunk(residual, seen), batch.slots)
         self._follow(view, token_ids.flatten(), repeated, batch, hidden if taps is None else taps)
         logits = model.head(hidden)
         tokens = sampler.sample(logits, by_token, lengths)

@@ -24,12 +24,13 @@ from tokenjet.model.decoder import Decoder
 from tokenjet.runner.adapters import Adapters
 from tokenjet.runner.drafts import Speculator
 from tokenjet.runner.graphs import GraphKey, pad
+from tokenjet.runner.longrope import ShortRows
 from tokenjet.runner.memory import CacheLayout
 from tokenjet.runner.pooling import Pooler
 from tokenjet.runner.recurrent import read_lists
 from tokenjet.runner.ring import ring
 from tokenjet.runner.setup import Setup
-from tokenjet.runner.state import DeviceState, StepOutput
+from tokenjet.runner.state import DeviceState, StepOutput, rows_by_token
 from tokenjet.runner.training import TrainerHooks
 from tokenjet.sampling.scores import PendingScores, score, send
 from tokenjet.sampling.transfer import to_device
@@ -86,6 +87,8 @@ class ModelRunner:
         self.drafts = speculator.limits(model, self.layout) if speculator else None
         self.state = DeviceState(self.layout, model.spec.vocab_size)
         self.caches = self.layout.allocate(1, self.state.tables)
+        short_context = model.spec.short_context(setup.max_len)
+        self._short_rows = ShortRows(short_context, setup) if short_context else None
         pooling = model.spec.pooling
         self._pooler = Pooler(pooling, setup, model.spec.hidden_size) if pooling else None
         self._pool: GraphPool | None = None
@@ -116,6 +119,8 @@ class ModelRunner:
             if self.speculator is not None:
                 for admission in plan.admissions:
                     self.speculator.drafter.admit(admission)
+            if self._short_rows is not None:
+                self._short_rows.admit(plan.admissions)
             division = self.state.divide(plan)
             key = division.key
             if self.adapters is not None:
@@ -161,7 +166,8 @@ class ModelRunner:
         if speculator := self.speculator:
             view = self.view(work)
             if key.drafts:
-                return speculator.verify(view, sent, lengths, 1 + key.drafts, adapters)
+                columns = 1 + key.drafts
+                return speculator.verify(view, sent, lengths, columns, adapters, self._short_rows)
         found, positions, slots = prepare_inputs(
             sent.token_ids,
             sent.rows,
@@ -179,7 +185,8 @@ class ModelRunner:
             adapters.add_embeddings(residual, sent.token_ids, state.sampler.last_tokens)
         tapped, taps = speculator.tap(model, residual) if speculator else (model, None)
         keep_hidden |= bool(speculator and speculator.drafter.reads_hidden)
-        attended, hidden = tapped.trunk(residual, batch), None
+        seen = self._short_rows.shift(batch, rows_by_token(sent)) if self._short_rows else batch
+        attended, hidden = tapped.trunk(residual, seen), None
         if keep_hidden or (self._pooler and self._pooler.needs_all_tokens):
             hidden = model.finish(residual, attended, batch.slots)
             last = hidden.index_select(0, sent.lasts) if key.prompts else hidden.clone()

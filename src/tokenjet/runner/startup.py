@@ -102,7 +102,8 @@ def _start(
         cache_bytes = min(group.gather(cache_bytes))
     limits = layout.fit(cache_bytes, settings, source.spec.vocab_size)
     slots = settings.max_loras if settings.enable_lora else 0
-    runner.limits = replace(limits, adapter_slots=slots, drafts=runner.drafts)
+    short = source.spec.short_context(setup.max_len)
+    runner.limits = replace(limits, adapter_slots=slots, drafts=runner.drafts, short_context=short)
     logger.info(
         "KV cache: %.2f GiB on %s, for %s tokens in every layer. Context: %s tokens%s.",
         limits.num_blocks * layout.block_bytes / GIB,

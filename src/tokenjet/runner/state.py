@@ -49,6 +49,14 @@ class Upload(NamedTuple, Generic[A]):
     writes: A  # the flat index and the new value of each cell of the state that changes
 
 
+def rows_by_token(sent: Upload[Tensor]) -> Tensor:
+    """For a step without drafts. Padding gets some row."""
+    if not len(sent.lasts):  # it has no prompts
+        return sent.rows
+    tokens = torch.arange(len(sent.token_ids), dtype=torch.int32, device=sent.rows.device)
+    return sent.rows[torch.searchsorted(sent.offsets[:-1], tokens, right=True) - 1]
+
+
 class StepOutput(NamedTuple):
     """By sequence, padding included. In a step with drafts, by token."""
 

@@ -17,6 +17,7 @@ class Sequence:
         "adapter_slot",
         "arrival",
         "group",
+        "is_long",
         "keys",
         "max_len",
         "num_cached_tokens",
@@ -28,20 +29,25 @@ class Sequence:
         "uses_cache",
     )
 
-    def __init__(self, request: Request, block_size: int, uses_cache: bool) -> None:
+    def __init__(self, request: Request, limits: Limits, uses_cache: bool) -> None:
         self.request = request
         self.group = request.id if request.group is None else request.group
         self.uses_cache = uses_cache  # the prefix cache
-        self.token_ids: Ints = np.frombuffer(request.prompt, np.int32)  # grows at a preemption
+        self.start_from(np.frombuffer(request.prompt, np.int32), limits)
         self.num_prompt_tokens = len(self.token_ids)
         self.max_len = self.num_prompt_tokens + request.max_tokens
-        digest = request.adapter.digest if request.adapter else b""
-        self.keys = BlockKeys(self.token_ids, block_size, request.cache_salt, digest)
         self.adapter_slot = -1
         self.arrival = time.monotonic()
         self.queue_seconds: float | None = None  # set at the first admission
         self.num_cached_tokens = 0
         self.prompt_scores: list[TokenScores] | None = None
+
+    def start_from(self, token_ids: Ints, limits: Limits) -> None:
+        """Take the tokens to be admitted with: the prompt, and more after a preemption."""
+        request, self.token_ids = self.request, token_ids
+        self.is_long = 0 < limits.short_context < len(token_ids)
+        variant = (request.adapter.digest if request.adapter else b"") + b"long" * self.is_long
+        self.keys = BlockKeys(token_ids, limits.block_size, request.cache_salt, variant)
 
     @property
     def prompt_logprobs(self) -> int | None:
@@ -63,7 +69,7 @@ class Rows:
     """
 
     def __init__(self, limits: Limits) -> None:
-        count = limits.max_num_seqs
+        count, self._short_context = limits.max_num_seqs, limits.short_context
         self.sequences: dict[int, Sequence] = {}  # by row, oldest first
         self.by_id: dict[int, int] = {}
         self.by_group: dict[int, list[int]] = {}  # oldest first
@@ -109,6 +115,8 @@ class Rows:
         self.tickets[row] = self._admissions
         self.admitted[row] = self.known[row] = length
         self.last[row] = sequence.max_len - 1
+        if self._short_context and not sequence.is_long:
+            self.last[row] = min(self.last[row], self._short_context)
         self.alarms[row] = length + 1 if length == sequence.num_prompt_tokens else sequence.max_len
         self.streamed[row] = request.stream
         self.masked[row] = (

@@ -65,7 +65,7 @@ class Scheduler:
         return len(self._rows.sequences)
 
     def add(self, request: Request) -> None:
-        self._queue(self._adapters.add(Sequence(request, self._limits.block_size, self._caching)))
+        self._queue(self._adapters.add(Sequence(request, self._limits, self._caching)))
 
     def abort(self, request_id: int) -> None:
         """Forgets a request and whatever it has in flight. One that has ended is ignored."""
@@ -122,6 +122,10 @@ class Scheduler:
             self._release(self._rows.by_id[finished.id])
         for row in non_finite:
             self._quarantine(row, update)
+        if self._limits.short_context:  # a row that has outgrown it computes all its KV again
+            rows = self._rows.running()
+            for row in rows[self._rows.known[rows] > self._rows.last[rows]].tolist():
+                self._preempt(row)
         for finished in update.finished:
             self._queue(self._adapters.remove(finished.id))
         return update
@@ -425,8 +429,7 @@ class Scheduler:
     def _preempt(self, row: int) -> None:
         sequence = self._rows.sequences[row]
         self._release(row)
-        sequence.keys.token_ids = self._rows.token_ids[row, : self._rows.known[row]].copy()
-        sequence.token_ids = sequence.keys.token_ids
+        sequence.start_from(self._rows.token_ids[row, : self._rows.known[row]].copy(), self._limits)
         self._waiting.add(sequence, front=True)
         self._preemptions += 1
 

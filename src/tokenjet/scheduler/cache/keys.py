@@ -8,18 +8,18 @@ from tokenjet.core.step import Ints
 class BlockKeys:
     """The keys of one sequence's blocks, each hashed when it is first asked for.
 
-    A key covers the salt, the adapter and every token up to its block's end. SHA-256 leaves no way
-    to craft a prompt that is handed another prompt's KV.
+    A key covers the salt, every token up to its block's end, and the `variant` of the model, such
+    as an adapter. SHA-256 leaves no way to craft a prompt that is handed another prompt's KV.
     """
 
-    __slots__ = ("_adapter", "_block_size", "_keys", "_salt", "token_ids")
+    __slots__ = ("_block_size", "_keys", "_salt", "_variant", "token_ids")
 
     def __init__(
-        self, token_ids: Ints, block_size: int, salt: str | None, adapter: bytes = b""
+        self, token_ids: Ints, block_size: int, salt: str | None, variant: bytes = b""
     ) -> None:
         self.token_ids = token_ids  # may be replaced by an array that begins with them
         self._block_size = block_size
-        self._salt, self._adapter = salt, adapter
+        self._salt, self._variant = salt, variant
         self._keys: list[bytes] = []
 
     def first(self, count: int) -> list[bytes]:
@@ -35,11 +35,11 @@ class BlockKeys:
         return keys[:count]
 
     def _root(self) -> bytes:
-        if self._salt is None and not self._adapter:
+        if self._salt is None and not self._variant:
             return bytes(32)
         salt = (self._salt or "").encode(errors="surrogatepass")
-        if self._adapter:  # no text holds these bytes
-            salt += (b"\xfe" if self._salt is None else b"\xff") + self._adapter
+        if self._variant:  # no text holds these bytes
+            salt += (b"\xfe" if self._salt is None else b"\xff") + self._variant
         # Inverted, so that no choice of salt yields another chain's key.
         digest = sha256(salt).digest()
         return bytes(byte ^ 0xFF for byte in digest)
