@@ -14,9 +14,10 @@ if TYPE_CHECKING:
         SamplingParams,
         StructuredOutputsParams,
     )
+    from tokenjet.frontend.async_llm import AsyncLLM
     from tokenjet.frontend.engine_args import AsyncEngineArgs, EngineArgs
     from tokenjet.frontend.inputs import TextPrompt, TokensPrompt
-    from tokenjet.frontend.llm import LLM, AsyncLLM
+    from tokenjet.frontend.llm import LLM
     from tokenjet.frontend.script_tokenizer import get_tokenizer
 
 __all__ = [
@@ -44,7 +45,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Imported on first use, so that `tokenjet.ops` and `tokenjet --help` do not pay for the engine.
 _HOMES = {
     "LLM": "frontend.llm",
-    "AsyncLLM": "frontend.llm",
+    "AsyncLLM": "frontend.async_llm",
     "EngineArgs": "frontend.engine_args",
     "AsyncEngineArgs": "frontend.engine_args",
     "TextPrompt": "frontend.inputs",
