@@ -277,6 +277,18 @@ def test_compiling_a_grammar_holds_no_other_request_up(toy, monkeypatch):
     assert results[0].outputs[0].text == "a"
 
 
+def test_a_grammar_that_gets_no_thread_fails_alone(toy, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    llm = LLM(toy.folder)
+    constrained = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["a"]))
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match="new thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        llm.generate("x", constrained, use_tqdm=False)
+    assert llm.generate("x", constrained, use_tqdm=False)[0].outputs[0].text == "a"
+
+
 def test_the_log_goes_to_stderr_unless_the_application_takes_it(toy, monkeypatch, capsys):
     LLM(toy.folder)
     logging.getLogger("tokenjet.runner").info("taken by pytest's handler")

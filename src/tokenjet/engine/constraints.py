@@ -40,7 +40,10 @@ class Constraints:
     def add(self, request: Request) -> None:
         structured = request.params.structured_outputs
         assert self._compiler is not None and structured is not None
-        future = self._threads.submit(self._compiler.compile, structured)
+        try:
+            future = self._threads.submit(self._compiler.compile, structured)
+        except RuntimeError as error:  # the host has no thread to give: this request alone fails
+            (future := Future()).set_exception(error)
         self.compiling[request.id] = request, future
 
     def drop(self, request_id: int) -> None:
