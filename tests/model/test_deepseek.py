@@ -18,10 +18,12 @@ from tokenjet.source import open_model
 
 CPU = dict(device="cpu", dtype="float32")
 TOLERANCE = 1e-3
+WIDE_EXPERTS = dict(
+    moe_intermediate_size=128, n_routed_experts=4, n_group=2, topk_group=2, num_hidden_layers=2
+)
 # Several blocks of 128 × 128 each, and as in the published files, half a block for the key.
-BLOCKS = dict(
+BLOCKS = WIDE_EXPERTS | dict(
     q_lora_rank=256, kv_lora_rank=256, qk_nope_head_dim=32, qk_rope_head_dim=64, v_head_dim=64,
-    moe_intermediate_size=128, n_routed_experts=4, n_group=2, topk_group=2, num_hidden_layers=2,
 )  # fmt: skip
 PUBLISHED_HEADS = dict(
     hidden_size=256, num_attention_heads=20, num_key_value_heads=20, q_lora_rank=768,
@@ -47,11 +49,21 @@ def errors(model, **settings):
         )
 
 
+def with_fixed_routes(model):
+    """Biases that outweigh any score, so that no rounding gives a token another expert."""
+    for folder in {model.folder, model.dequantized}:
+        tensors = tiny.read_tensors(folder)
+        for name in [name for name in tensors if name.endswith("correction_bias")]:
+            steps = torch.arange(len(tensors[name])) * 4.0
+            tensors[name] = steps.flip(0) if ".1." in name else steps
+        tiny.write_tensors(folder, tensors)
+    return model
+
+
 def assert_as_close_as_transformers(model, outputs, dtype):
     exact = tiny.expected(model.oracle, outputs)
     theirs = tiny.expected(model.load_oracle(getattr(torch, dtype)), outputs) - exact
-    # The median, since the mean is set by the few tokens for which rounding changes an expert.
-    assert (tiny.reported(outputs) - exact).abs().median() < 2 * theirs.abs().median()
+    assert (tiny.reported(outputs) - exact).abs().max() < 2 * theirs.abs().max()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,9 @@ def test_ranks_that_do_not_divide_the_heads_are_refused(deepseek):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bits_err_at_most_twice_as_much_as_transformers(model, dtype):
+@pytest.mark.parametrize("family", tiny.DEEPSEEKS)
+def test_16_bits_err_at_most_twice_as_much_as_transformers(tmp_path, family, dtype):
+    model = with_fixed_routes(tiny.plain(tmp_path, family))
     with model.llm(device="cpu", dtype=dtype) as llm:
         outputs = tiny.generate(llm, tiny.prompts(40, 70), 4, prompt_logprobs=5)
     assert_as_close_as_transformers(model, outputs, dtype)
@@ -112,14 +126,17 @@ def test_a_token_caches_one_latent_and_one_key_a_layer(deepseek, dtype, item_byt
 def test_an_fp8_cache_is_as_good_for_latents_with_a_tiny_gain(tmp_path):
     found = []
     for gain in (1, 2**-12):
-        model = tiny.plain(tmp_path / str(gain), "glm4_moe_lite")
+        model = with_fixed_routes(tiny.plain(tmp_path / str(gain), "glm4_moe_lite"))
         gains = {"kv_a_layernorm": gain, "kv_b_proj": 1 / gain}
         tensors = tiny.read_tensors(model.folder).items()
         tiny.write_tensors(
             model.folder, {k: t * gains.get(k.split(".")[-2], 1) for k, t in tensors}
         )
-        found.append(errors(model, kv_cache_dtype="fp8").median().item())
-    assert 0 < found[0] < 0.1 and found[1] == pytest.approx(found[0], rel=0.01)
+        found.append(errors(model, kv_cache_dtype="fp8"))
+    ordinary = with_fixed_routes(tiny.plain(tmp_path / "ordinary", "glm4_moe"))
+    assert 0 < found[0].max() < 2 * errors(ordinary, kv_cache_dtype="fp8").max()
+    assert found[0].median() < 0.1
+    torch.testing.assert_close(*found, rtol=0, atol=TOLERANCE)
 
 
 def test_fp8_blocks_load_as_the_values_that_they_stand_for(tmp_path):
@@ -132,12 +149,13 @@ def test_fp8_blocks_load_as_the_values_that_they_stand_for(tmp_path):
 @pytest.mark.parametrize("layout", ["block", "static", "online"])
 def test_fp8_errs_about_as_much_as_with_ordinary_attention(tmp_path, layout):
     found = []
-    for family, sizes in (("qwen3_moe", {}), ("glm4_moe_lite", BLOCKS)):
+    for family, sizes in (("glm4_moe", WIDE_EXPERTS), ("glm4_moe_lite", BLOCKS)):
         if layout == "online":
             model = tiny.plain(tmp_path / family, family, **tiny.FP8_SIZES | sizes)
         else:
             model = tiny.fp8(tmp_path / family, layout, family, **sizes)
-        found.append(errors(model, quantization="fp8" if layout == "online" else None).median())
+        quantization = "fp8" if layout == "online" else None
+        found.append(errors(with_fixed_routes(model), quantization=quantization).max())
     assert 0 < found[1] < 2 * found[0]
 
 
@@ -208,7 +226,7 @@ def test_the_triton_kernels_run_a_whole_model_in_graphs(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_published_head_sizes_err_at_most_twice_as_much_as_transformers(tmp_path):
-    model = tiny.plain(tmp_path, "glm4_moe_lite", **PUBLISHED_HEADS)
+    model = with_fixed_routes(tiny.plain(tmp_path, "glm4_moe_lite", **PUBLISHED_HEADS))
     settings = dict(max_num_seqs=4, max_num_batched_tokens=256, kv_cache_memory_bytes=1 << 28)
     with model.llm(dtype="bfloat16", device="cuda", **settings) as llm:
         outputs = converse(llm, 464, 64)
@@ -217,9 +235,9 @@ def test_published_head_sizes_err_at_most_twice_as_much_as_transformers(tmp_path
 
 @pytest.mark.gpu
 def test_fp8_blocks_and_cache_err_at_most_twice_as_much_as_on_the_cpu(tmp_path):
-    model = tiny.fp8(tmp_path, "block", "glm4_moe_lite", **PUBLISHED_HEADS)
+    model = with_fixed_routes(tiny.fp8(tmp_path, "block", "glm4_moe_lite", **PUBLISHED_HEADS))
     settings = dict(kv_cache_dtype="fp8", max_num_seqs=4, max_num_batched_tokens=32)
     on_gpu = errors(
         model, device="cuda", dtype="bfloat16", kv_cache_memory_bytes=1 << 26, **settings
     )
-    assert on_gpu.median() < 2 * errors(model, **settings).median()
+    assert on_gpu.max() < 2 * errors(model, **settings).max()
