@@ -62,6 +62,26 @@ def test_a_forced_call_is_xml_that_fits_its_schema(model):
     assert (reasoning, name, json.loads(arguments)) == ("Hm.", "edit", expected)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/Version", "description": "As pydantic writes an Enum."},
+        {"anyOf": [{"$ref": "#/$defs/Version"}, {"type": "null"}]},
+        {"oneOf": [{"const": "3.10"}, {"const": "3.11"}]},
+        {"enum": ["3.10", "3.11"]},
+    ],
+)
+def test_a_string_that_looks_like_a_number_stays_a_string(model, schema):
+    version = {"type": "string", "enum": ["3.10", "3.11"]}
+    turn = forced(model, {"$defs": {"Version": version}, "properties": {"python": schema}})
+    assert json.loads(model.parse(turn, call(python="3.10"))[2][0][1]) == {"python": "3.10"}
+    rng, favourites = random.Random(0), [model.eos, *model.encode("</think>")]
+    for _ in range(5):
+        tokens = model.draw(turn.params.structured_outputs, rng, favourites)
+        for _, text in summary(turn.parser().add(tokens, "stop"))[2]:
+            assert json.loads(text).get("python") in ("3.10", "3.11", None)
+
+
 def test_a_string_with_a_pattern_is_held_to_it_in_json(model):
     turn = forced(model, {"properties": {"id": {"type": "string", "pattern": "^a+$"}}})
     start = '</think>\n\n<tool_call>\n{"name": "edit", "arguments": {"id": '

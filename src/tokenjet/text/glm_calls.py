@@ -4,11 +4,13 @@ As in Qwen's XML, a string is written bare, and any other value as JSON.
 """
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from tokenjet.text import lark
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
 from tokenjet.text.tool_formats import Hermes
-from tokenjet.text.xml_calls import read_value
+from tokenjet.text.xml_calls import find_parameter, read_value
 from tokenjet.text.xml_format import XmlFormat
 
 _CLOSER = Hermes.tag_names[1]
@@ -39,10 +41,10 @@ class Glm47(XmlFormat):
             return
         cursor.unread(tag)
         answer.begin_call(name)
-        yield from self._read_arguments(cursor, answer, tools.get(name, {}).get("properties"))
+        yield from self._read_arguments(cursor, answer, tools.get(name, {}))
 
     def _read_arguments(
-        self, cursor: Cursor, answer: AnswerWriter, properties: object
+        self, cursor: Cursor, answer: AnswerWriter, tool: Mapping[str, Any]
     ) -> Reading[None]:
         seen, separator = self._seen, ""
         answer.arguments("{")
@@ -55,7 +57,7 @@ class Glm47(XmlFormat):
             separator = ", "
             yield from cursor.skip()
             yield from cursor.accept(seen[_VALUE])
-            schema = properties.get(key) if isinstance(properties, dict) else None
+            schema = find_parameter(tool, key)
             if not (yield from read_value(cursor, answer, schema, (seen[_VALUE_END],))):
                 return
             yield from cursor.skip()

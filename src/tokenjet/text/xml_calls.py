@@ -4,11 +4,16 @@
 """
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
 
 VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+NOTES = {"title", "description", "default", "examples", "$schema"}  # keywords that hold nothing
+_DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
+_CONSTANT_TYPES: dict[type, str] = {str: "string", type(None): "null"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 
 
@@ -20,7 +25,7 @@ def read_xml_call(cursor: Cursor, answer: AnswerWriter, tools: Tools, closer: st
         return True
     answer.begin_call(name)
     answer.arguments("{")
-    properties, separator = tools.get(name, {}).get("properties"), ""
+    separator = ""
     while True:
         yield from cursor.skip()
         if not (yield from cursor.accept("<parameter=")):
@@ -28,7 +33,7 @@ def read_xml_call(cursor: Cursor, answer: AnswerWriter, tools: Tools, closer: st
         key = yield from _read_word(cursor)
         answer.arguments(f"{separator}{_json(key)}: " if key else "")
         separator = ", "
-        schema = properties.get(key) if isinstance(properties, dict) else None
+        schema = find_parameter(tools.get(name, {}), key)
         yield from cursor.accept("\n")
         if not (end := (yield from read_value(cursor, answer, schema, VALUE_ENDS))):
             return True
@@ -61,6 +66,25 @@ def read_value(
     return end
 
 
+def find_parameter(tool: Mapping[str, Any], key: str) -> Any:
+    """A parameter's schema. Where it or an alternative refers to a string's, it is that one."""
+    properties = tool.get("properties")
+    match schema := _follow(tool, properties.get(key) if isinstance(properties, dict) else None):
+        case {"anyOf": list(options)}:
+            return schema | {"anyOf": [_follow(tool, option) for option in options]}
+    return schema
+
+
+def _follow(tool: Mapping[str, Any], schema: Any) -> Any:
+    match schema:
+        case {"$ref": str(path), **rest} if found := _DEFINITION.fullmatch(path):
+            definitions = tool.get(found[1])
+            target = definitions.get(found[2]) if isinstance(definitions, dict) else None
+            if isinstance(target, dict) and is_bare(target) and rest.keys() <= NOTES:
+                return target
+    return schema
+
+
 def is_bare(schema: Any) -> bool:
     """Whether a value of this schema is read as it stands, and not as JSON."""
     return _only_text(_types(schema))
@@ -76,8 +100,12 @@ def _types(schema: Any) -> list[Any]:
             return types
         case {"type": type_}:
             return [type_]
-        case {"anyOf": list(options)}:
-            return [o.get("type") if isinstance(o, dict) else None for o in options]
+        case {"enum": list(values)}:
+            return [_CONSTANT_TYPES.get(type(value)) for value in values]
+        case {"const": value}:
+            return [_CONSTANT_TYPES.get(type(value))]
+        case {"anyOf": list(options)} | {"oneOf": list(options)}:
+            return [type_ for option in options for type_ in _types(option) or [None]]
     return []
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from tokenjet.text import lark
 from tokenjet.text.tool_formats import Hermes, json_call
-from tokenjet.text.xml_calls import VALUE_ENDS, is_bare
+from tokenjet.text.xml_calls import NOTES, VALUE_ENDS, find_parameter, is_bare
 
-_NOTES = {"type", "title", "description", "default", "examples", "$schema"}
+_NOTES = NOTES | {"type"}
 _SHARED = {"$defs", "definitions", "x-guidance"}  # that each parameter's own schema needs
 _OBJECT = _NOTES | _SHARED | {"properties", "required", "additionalProperties"}
 _WORD = re.compile(r"[\w.:/-]+")
@@ -54,7 +54,8 @@ class XmlFormat(Hermes):
         if not closed or schema.keys() - _OBJECT or _OTHER_REFERENCE.search(expression):
             return None
         shared, parts = {key: schema[key] for key in schema if key in _SHARED}, []
-        for key, own in properties.items():
+        for key in properties:
+            own = find_parameter(schema, key)
             value = self._value(own, shared) if isinstance(own, dict) else None
             if not (value and _WORD.fullmatch(key)):
                 return None
@@ -69,8 +70,8 @@ class XmlFormat(Hermes):
             if "$ref" not in json.dumps(schema):
                 shared = {"x-guidance": shared["x-guidance"]}
             return self._closed(f"%json {json.dumps(schema | shared, ensure_ascii=False)}")
-        keywords, choices = schema.keys() - _NOTES, schema.get("enum", ())
-        if keywords == {"enum"} and schema["type"] == "string":
+        keywords, choices = schema.keys() - _NOTES, schema.get("enum", [schema.get("const")])
+        if keywords in ({"enum"}, {"const"}) and schema.get("type", "string") == "string":
             plain = choices and all(isinstance(c, str) and "<" not in c for c in choices)
             return f"({' | '.join(map(self._choice, choices))})" if plain else None
         free = keywords <= {"anyOf"} and all(o.keys() <= _NOTES for o in schema.get("anyOf", ()))
