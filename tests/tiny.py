@@ -74,6 +74,8 @@ NEWER = {
     "gemma4_text": _GEMMA | dict(
         num_key_value_heads=4, global_head_dim=32, num_global_key_value_heads=1,
         attention_k_eq_v=True, hidden_size_per_layer_input=0, vocab_size_per_layer_input=VOCAB),
+    "gemma4_unified_text": _GEMMA | dict(
+        global_head_dim=32, num_global_key_value_heads=1, attention_k_eq_v=True),
     "phi3": dict(sliding_window=8, intermediate_size=72, rope_parameters=dict(
         rope_type="default", rope_theta=1e4, partial_rotary_factor=0.75)),
     "ministral3": dict(head_dim=16, rope_parameters=dict(

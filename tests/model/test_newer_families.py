@@ -31,10 +31,11 @@ MODELS = {
     "ministral3": ("ministral3", {}),
     "smollm3": ("smollm3", {}),
 }  # fmt: skip
+UNIFIED = "gemma4_unified_text"  # it has nothing that "gemma4" lacks
 
 
 def made(folder, name, **changes):
-    family, config = MODELS[name]
+    family, config = MODELS.get(name, (name, {}))
     return tiny.plain(folder, family, **config | changes)
 
 
@@ -149,6 +150,7 @@ def test_the_fp8_cache_is_within_fp8s_error(model):
         ("gemma4", "Gemma4", ("model.language_model.", "model."), ["per_layer_config"],
          dict(global_head_dim=32, num_global_key_value_heads=1,
               use_bidirectional_attention="vision")),
+        (UNIFIED, "Gemma4Unified", ("model.language_model.", "model."), [], {}),
         ("ministral3", "Mistral3", ("language_model.model.", ""), [], {}),
     ],
 )  # fmt: skip
@@ -161,13 +163,18 @@ def test_a_multimodal_file_gives_its_text_model(tmp_path, name, wrapper, prefixe
     tiny.edit_config(tmp_path, "architectures", *removed, **added)
     outer = dict(
         architectures=[f"{wrapper}ForConditionalGeneration"],
-        model_type=wrapper.lower(),
+        model_type=wrapper.lower().replace("unified", "_unified"),
         eos_token_id=[1, 106],
         text_config=json.loads((tmp_path / "config.json").read_text()),
     )
     (tmp_path / "config.json").write_text(json.dumps(outer))
     assert open_model(tmp_path).eos_token_ids == (1, 106)
     assert tiny.errors(oracle, answers(model.llm(**CPU))).max() < 1e-3
+
+
+def test_a_gemma_3_that_states_float16_runs_in_bfloat16(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3_text", "dtype": "float16"}')
+    assert open_model(tmp_path).spec.dtype == "bfloat16"
 
 
 def test_the_unused_keys_of_layers_that_share_a_cache_are_skipped(tmp_path):
@@ -207,7 +214,7 @@ def test_longrope_takes_the_factors_of_each_sequences_length(tmp_path, settings)
     assert model.errors(answers(model.llm(**CPU, max_model_len=16), 12)).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", sorted({family for family, _ in MODELS.values()}))
+@pytest.mark.parametrize("family", sorted({UNIFIED, *(family for family, _ in MODELS.values())}))
 def test_every_default_is_that_of_transformers(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     bare = open_model(tmp_path)

@@ -72,4 +72,6 @@ def read(config: Fields) -> ModelSpec:
     return read_gemma(config, mixers, read_mlp(config), SandwichSpec(), norm_offset=1.0)
 
 
-FAMILY = standard.Family({"gemma3_text": "Gemma3"}, DEFAULTS, read, {"gemma3": "Gemma3"})
+FAMILY = standard.Family(
+    {"gemma3_text": "Gemma3"}, DEFAULTS, read, {"gemma3": "Gemma3"}, overflows_float16=True
+)

@@ -24,7 +24,7 @@ _SPARES = (
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # made from the config
     r"(^|\.)(mtp|mtp_layers|v_head)\.",  # heads for drafts and for values
     r"(^|\.)(visual|vision_tower|vision_model|multi_modal_projector)\.",
-    r"(^|\.)(audio_tower|embed_audio|embed_vision)\.",
+    r"(^|\.)(audio_tower|embed_audio|embed_vision|vision_embedder)\.",
     r"\.(q|k|v|kv|prob|prob_output|[qkv]_proj\.output)_scale$",  # for attention in FP8
     r"_quantizer\._amax$",  # calibration's record, from which the scales were made
 )
@@ -37,6 +37,7 @@ class Family:
     read: Callable[[Fields], ModelSpec]
     # As `classes`, for multimodal models whose `text_config` is of this family by default.
     wrappers: Mapping[str, str] = field(default_factory=dict)
+    overflows_float16: bool = False  # then a config that states it, as AWQ's do, means bfloat16
 
 
 def read_layers(config: Fields) -> range:

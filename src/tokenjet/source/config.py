@@ -30,6 +30,8 @@ def read_spec(family: Family, config: Fields, modelopt: Fields) -> ModelSpec:
     """`config` has the family's defaults filled in, and `modelopt` is hf_quant_config.json."""
     quantization = read_quantization(config, modelopt)
     spec = replace(family.read(config), dtype=_read_dtype(config), quantization=quantization)
+    if spec.dtype == "float16" and family.overflows_float16:
+        spec = replace(spec, dtype="bfloat16")
     for key, neutral in (_NEUTRAL | (_NEUTRAL_EXPERTS if spec.has_experts else {})).items():
         if key not in config.asked and (value := config.get(key, neutral)) != neutral:
             raise config.unsupported(
