@@ -15,7 +15,7 @@ from tests.lora.adapting import CPU, EVERYTHING, LAYERS, adapter, generate, wors
 from tests.runner.test_runner import Rerun, interpreted, replays, runner_of  # noqa: F401
 from tokenjet import AsyncLLM, LoRARequest, SamplingParams
 from tokenjet.core.errors import RequestError
-from tokenjet.runner.adapters import adapter_keys
+from tokenjet.runner.adapters import Adapters, adapter_keys
 from tokenjet.runner.graphs import graph_keys
 from tokenjet.runner.warm_up import run_every_size, run_step
 
@@ -43,6 +43,26 @@ def test_a_mixed_batch_matches_peft_with_any_number_of_slots(llama, mixed, slots
         for scored in (None, 2):
             outputs = generate(llm, PROMPTS, mixed, prompt_logprobs=scored)
             assert worst_error(llama, outputs, mixed) < 1e-3
+
+
+def test_adapters_are_copied_in_pieces_while_others_decode(llama, mixed, monkeypatch):
+    copies, fill = [], Adapters._fill
+
+    def noting(self, slot, adapter, count):
+        before = self._held[slot]
+        fill(self, slot, adapter, count)
+        copies.extend([count] * (self._held[slot] != before))
+
+    monkeypatch.setattr("tokenjet.runner.adapters._LEAST_PIECE", 20_000)
+    monkeypatch.setattr(Adapters, "_fill", noting)
+    each = [None, *filter(None, mixed)][:3]
+    prompts = [{"prompt_token_ids": ids} for ids in PROMPTS[:3]]
+    usual = dict(temperature=0, logprobs=5, ignore_eos=True)
+    params = [SamplingParams(max_tokens=count, **usual) for count in (30, 3, 3)]
+    with llama.llm(**CPU, max_loras=1) as llm:
+        outputs = llm.generate(prompts, params, False, lora_request=[a and a.request for a in each])
+    assert worst_error(llama, outputs, each) < 1e-3
+    assert len(copies) >= 4 and set(copies) == {20_000}
 
 
 @pytest.mark.parametrize(

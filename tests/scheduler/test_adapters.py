@@ -33,6 +33,16 @@ def test_a_slot_stops_draining_when_its_waiter_leaves():
     assert ids(slots.remove(1)) == [2]
 
 
+def test_requests_wait_for_every_piece_of_a_new_adapter_and_of_no_other():
+    slots = AdapterSlots(2, pieces=2)
+    assert not any(slots.add(sequence(id_, adapter)) for id_, adapter in enumerate([1, 2, 1, 2]))
+    assert not slots.fill_piece(slots.filling) and not slots.remove(0) and len(slots) == 3
+    assert slots.filling.adapter == 2 and not slots.fill_piece(slots.filling)
+    assert ids(slots.fill_piece(slots.filling)) == [1, 3]
+    assert ids(slots.add(sequence(4, 2))) == [4]
+    assert ids(slots.fill_at_once()) == [2] and slots.filling is None and not slots
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_popular_adapter_starves_no_other(count):
     rng, slots, running, waiting = random.Random(count), AdapterSlots(count), {}, set()

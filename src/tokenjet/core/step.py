@@ -65,6 +65,7 @@ class Limits:
     vocab_size: int
     drafts: DraftLimits | None = None
     adapter_slots: int = 0
+    adapter_pieces: int = 0  # the steps beside which an adapter is copied to its slot
     short_context: int = 0  # above 0: a longer sequence has other KV for all of its tokens
 
 
@@ -119,6 +120,7 @@ class StepPlan:
     # [n, 3]: a row that runs several tokens, a length that it reaches on the way, and the index in
     # its table of the blocks that are to keep its state at that length.
     snapshots: Ints | None = None
+    adapter_fill: Ints | None = None  # a slot, and the adapter of which it gets the next piece
 
 
 @dataclass(frozen=True, slots=True)

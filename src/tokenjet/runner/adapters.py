@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,6 +31,10 @@ from tokenjet.source.adapter import open_adapter
 
 if TYPE_CHECKING:
     from tokenjet.parallel.group import Group
+
+# While a step reads this many weights, the host can send one value, even beside 4-bit weights.
+_WEIGHTS_PER_COPIED = 512
+_LEAST_PIECE = 1 << 22  # in values: about what it sends during the shortest of steps
 
 
 class AdaptedModels(NamedTuple):
@@ -64,10 +70,16 @@ class Adapters:
 
         _map_linears(model, note)
         self._layout = layout = AdapterLayout(source, linears, settings.max_lora_rank)
+        self.launches = 2 * len(linears)  # what they add to a step
         self._bank = torch.zeros(
             settings.max_loras, layout.size, dtype=setup.dtype, device=setup.device
         )
-        self._held = [0] * settings.max_loras  # the id in each slot
+        self._held = [(0, 0)] * settings.max_loras  # the id in each slot, and its values so far
+        weights = sum(math.prod(part.shape) for parts in linears for part in parts)
+        self._piece = max(weights // _WEIGHTS_PER_COPIED, _LEAST_PIECE)
+        self.pieces = cdiv(layout.size, self._piece)
+        self._copies = torch.cuda.Stream(setup.device) if self._bank.is_cuda else None
+        self._copying: set[int] = set()  # slots whose copies no step has waited for
         self._packed: dict[int, Future[_Packed]] = {}
         self._reader = ThreadPoolExecutor(1, "tokenjet-adapters")
 
@@ -122,15 +134,19 @@ class Adapters:
             packed.cancel()
 
     def admit(self, plan: StepPlan) -> bool:
-        """Enqueue the copies that a step needs, and say whether it has an adapter at all."""
+        """Make a step wait for its slots to be whole, and say whether it has an adapter at all."""
         for admission in plan.admissions:
             self._row_slots[admission.row] = slot = admission.adapter_slot
-            if admission.adapter and self._held[slot] != admission.adapter:
-                self._held[slot] = 0  # in case of a Ctrl-C
-                row = self._packed[admission.adapter].result().row
-                self._bank[slot].copy_(row, non_blocking=True)
-                self._held[slot] = admission.adapter
+            if admission.adapter:
+                self._fill(slot, admission.adapter, self._layout.size)
+            if self._copies and slot in self._copying:
+                torch.cuda.current_stream().wait_stream(self._copies)
+                self._copying.clear()
         return bool(self._row_slots.take(plan.rows).max() >= 0)
+
+    def fill_piece(self, slot: int, adapter: int) -> None:
+        """Copy beside a step. Call it after the step's uploads, which would queue behind it."""
+        self._fill(slot, adapter, self._piece)
 
     def upload(self, plan: StepPlan, key: GraphKey) -> None:
         """Send each token's slot, unless the last step had the same."""
@@ -166,6 +182,19 @@ class Adapters:
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
+
+    def _fill(self, slot: int, adapter: int, count: int) -> None:
+        held, first = self._held[slot]
+        if (first := first if held == adapter else 0) >= self._layout.size:
+            return
+        piece, row = slice(first, first + count), self._packed[adapter].result().row
+        self._held[slot] = adapter, first  # in case of a Ctrl-C
+        self._copying.add(slot)
+        if self._copies:  # a step that is under way may still read the slot
+            self._copies.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._copies) if self._copies else nullcontext():
+            self._bank[slot, piece].copy_(row[piece], non_blocking=True)
+        self._held[slot] = adapter, piece.stop
 
     def _pack(self, path: str) -> _Packed:
         adapter, setup = open_adapter(path, self._download_dir), self._setup

@@ -129,6 +129,8 @@ class ModelRunner:
             if self.adapters is not None and key.adapters:
                 self.adapters.upload(plan, key)
             self.state.upload(plan, division, key)
+            if self.adapters is not None and plan.adapter_fill is not None:
+                self.adapters.fill_piece(*plan.adapter_fill.tolist())
             if key in self._graphs and not scored:
                 self._graphs[key].replay()
                 output = self._graphs[key].output

@@ -101,9 +101,10 @@ def _start(
     if group is not None:  # one scheduler hands out the blocks of all
         cache_bytes = min(group.gather(cache_bytes))
     limits = layout.fit(cache_bytes, settings, source.spec.vocab_size)
-    slots = settings.max_loras if settings.enable_lora else 0
+    if adapters := runner.adapters:
+        limits = replace(limits, adapter_slots=settings.max_loras, adapter_pieces=adapters.pieces)
     short = source.spec.short_context(setup.max_len)
-    runner.limits = replace(limits, adapter_slots=slots, drafts=runner.drafts, short_context=short)
+    runner.limits = replace(limits, drafts=runner.drafts, short_context=short)
     logger.info(
         "KV cache: %.2f GiB on %s, for %s tokens in every layer. Context: %s tokens%s.",
         limits.num_blocks * layout.block_bytes / GIB,

@@ -19,6 +19,7 @@ from tokenjet.runner.runner import SCORED_ROWS, ModelRunner
 from tokenjet.runner.setup import Setup
 
 _GRAPH_BYTES_PER_LAYER = 8 << 20  # the driver's own memory for the nodes of all graphs
+_LAUNCHES_PER_LAYER = 8  # the fewest: four GEMMs, two norms, RoPE and attention
 _PLAIN = SamplingParams()
 _COSTLIEST = SamplingParams(
     top_k=2,
@@ -116,6 +117,14 @@ def _peak(runner: ModelRunner, tokens: int, costliest: bool) -> _Peak:
     )
 
 
+def _nodes(runner: ModelRunner, keys: list[GraphKey]) -> float:
+    """The nodes of these graphs, over those that the engine would have without adapters."""
+    if runner.adapters is None:
+        return 1
+    added = runner.adapters.launches / len(runner.model.layers) / _LAUNCHES_PER_LAYER
+    return len(keys) / sum(key.adapters for key in keys) + added
+
+
 def measure(runner: ModelRunner, unused_at_start: int, keys: list[GraphKey]) -> Budget:
     """Run the largest steps. `unused_at_start` is from before the weights were loaded."""
     setup = runner.setup
@@ -126,7 +135,7 @@ def measure(runner: ModelRunner, unused_at_start: int, keys: list[GraphKey]) -> 
         tokens = keys[-1].tokens
         graphed = plain if tokens == setup.max_tokens else _peak(runner, tokens, costliest=False)
         reserve += graphed.reserved * 3 // 2
-        reserve += _GRAPH_BYTES_PER_LAYER * len(runner.model.layers) * (3 if runner.adapters else 1)
+        reserve += int(_GRAPH_BYTES_PER_LAYER * len(runner.model.layers) * _nodes(runner, keys))
     if runner.speculator is not None:
         reserve += runner.speculator.step_bytes
     free, total = torch.cuda.mem_get_info()

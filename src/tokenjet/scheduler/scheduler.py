@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -43,7 +44,7 @@ class Scheduler:
         self._limits = limits
         self._caching = enable_prefix_caching
         self._waiting = Waiting()
-        self._adapters = AdapterSlots(limits.adapter_slots)
+        self._adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pieces)
         self._rows = Rows(limits)
         self._empty_cache()
         self._drafts = DraftPolicy(limits.drafts) if limits.drafts else None
@@ -91,7 +92,8 @@ class Scheduler:
         for row in self._rows.running().tolist():
             self._preempt(row)
         ended = []
-        while self._waiting:
+        while len(self):
+            self._queue(self._adapters.fill_at_once())
             sequence = self._waiting.first()
             request, sampled = sequence.request, sequence.token_ids[sequence.num_prompt_tokens :]
             ended.append(Finished(request.id, "abort", [] if request.stream else sampled.tolist()))
@@ -107,11 +109,17 @@ class Scheduler:
         """
         self._pool.forget_evicted()
         self._publish_prefills()
+        if not (self._rows.sequences or self._waiting):  # the copies can hold nobody up
+            self._queue(self._adapters.fill_at_once())
         repeated = None if num_drafts or paused else self._repeat()
-        self._last = repeated or self._plan_anew(num_drafts, paused)
-        if self._snapshots and self._last:
-            return self._snapshots.add_to(self._last)
-        return self._last
+        step = self._last = repeated or self._plan_anew(num_drafts, paused)
+        if step and self._snapshots:
+            step = self._snapshots.add_to(step)
+        if step and (slot := self._adapters.filling):
+            fill = np.array((slot.index, slot.adapter), np.int32)
+            step = replace(step, plan=replace(step.plan, adapter_fill=fill))
+            self._queue(self._adapters.fill_piece(slot))
+        return step
 
     def update(self, step: Step, result: StepResult) -> StepUpdate:
         """Takes a step's tokens, and frees the rows of the requests that they end."""
