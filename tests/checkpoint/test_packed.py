@@ -150,4 +150,4 @@ def test_the_card_matches(tmp_path, build):
     model = build(tmp_path)
     with model.llm(dtype="float16", max_num_seqs=4, max_num_batched_tokens=64) as llm:
         outputs = tiny.generate(llm, tiny.prompts(5, 90), 6) + tiny.generate(llm, tiny.prompts(9))
-    assert model.errors(outputs).median() < 0.01
+    assert model.errors(outputs).max() < 0.01

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tokenjet.quant.packed import (
-    Packed,
     PackedPart,
+    Qweight,
+    Sizes,
     find_typed,
     group_size,
     group_unit,
@@ -24,18 +25,9 @@ def _unpack(words: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Awq(Packed):
-    @classmethod
-    def holds(cls, reader: Reader, projection: Projection) -> bool:
-        return f"{projection.name}.qweight" in reader
-
-    @classmethod
-    def input_unit(cls, reader: Reader, name: str) -> int:
-        if f"{name}.qweight" not in reader:
-            return 1
-        words, scales = (
-            (*reader.find(f"{name}.{part}").shape, 1) for part in ("qweight", "scales")
-        )
+class Awq(Qweight):
+    @staticmethod
+    def unit_of(words: Sizes, zeros: Sizes, scales: Sizes) -> int:
         return group_unit(words[0], scales[0])
 
     @classmethod

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tokenjet.kernels.launch import cdiv, power_of_two
 from tokenjet.quant.packed import (
-    Packed,
     PackedPart,
+    Qweight,
+    Sizes,
     find_typed,
     group_size,
     group_unit,
@@ -22,20 +23,11 @@ from tokenjet.quant.stored import Projection, Reader, Share, scaled
 
 
 @dataclass(frozen=True, slots=True)
-class Gptq(Packed):
+class Gptq(Qweight):
     zero_offset: ClassVar[int] = 1  # version 1 stores each zero less one
 
-    @classmethod
-    def holds(cls, reader: Reader, projection: Projection) -> bool:
-        return f"{projection.name}.qweight" in reader
-
-    @classmethod
-    def input_unit(cls, reader: Reader, name: str) -> int:
-        if f"{name}.qweight" not in reader:
-            return 1
-        words, zeros, scales = (
-            (*reader.find(f"{name}.{part}").shape, 1, 1) for part in ("qweight", "qzeros", "scales")
-        )
+    @staticmethod
+    def unit_of(words: Sizes, zeros: Sizes, scales: Sizes) -> int:
         return max(group_unit(words[0] * scales[1] // max(zeros[1], 1), scales[0]), 16)
 
     @classmethod

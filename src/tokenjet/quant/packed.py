@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,8 @@ from tokenjet.kernels.quantize import quantize
 from tokenjet.quant.format import Activation, LinearFormat
 from tokenjet.quant.plain import PlainPart
 from tokenjet.quant.stored import Projection, Reader, Share, Stored, Write, scaled
+
+Sizes = tuple[int, ...]
 
 _SMALLEST_GROUP = 16
 _RAGGED_GROUP = 32  # where groups differ in size, each is padded to a multiple of it
@@ -162,6 +165,27 @@ class Packed(LinearFormat):
 
     def apply_into(self, out: Tensor, x: Activation, bias: Tensor | None) -> None:
         packed_linear_into(out, self.matrix.gather(x.values), *self.operands, self.floating, bias)
+
+
+@dataclass(frozen=True, slots=True)
+class Qweight(Packed):
+    """AWQ and GPTQ, which give their tensors the same names."""
+
+    @classmethod
+    def holds(cls, reader: Reader, projection: Projection) -> bool:
+        return f"{projection.name}.qweight" in reader
+
+    @classmethod
+    def input_unit(cls, reader: Reader, name: str) -> int:
+        if f"{name}.qweight" not in reader:
+            return 1
+        stored = (reader.find(f"{name}.{part}") for part in ("qweight", "qzeros", "scales"))
+        return cls.unit_of(*((*each.shape, 1, 1) for each in stored))  # `find` names a bad shape
+
+    @staticmethod
+    @abstractmethod
+    def unit_of(words: Sizes, zeros: Sizes, scales: Sizes) -> int:
+        """The `input_unit` of tensors with these shapes."""
 
 
 def _check_room(matrix: Matrix, part: PackedPart) -> None:
