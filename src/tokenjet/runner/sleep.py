@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tokenjet.core.errors import EngineError
 from tokenjet.kernels.launch import cdiv
 from tokenjet.runner.virtual_memory import Region
 
@@ -50,8 +51,7 @@ class Releasable:
     def sleep(self, save: bool) -> None:
         """With `save` the values wait on the host. Those that are there already stay put."""
         if save and not self.asleep and self._device.type == "cuda":
-            pieces = (p for region in self._regions for p in region.as_bytes().split(_PIECE_BYTES))
-            self._saved = [(piece, piece.to("cpu", non_blocking=True)) for piece in pieces]
+            self._saved = self._save()
         elif not save:
             self._saved = []
         self.asleep = True
@@ -69,6 +69,16 @@ class Releasable:
         for piece, saved in self._saved:
             piece.copy_(saved, non_blocking=True)
         self.asleep, self._saved = False, []
+
+    def _save(self) -> list[tuple[Tensor, Tensor]]:
+        pieces = (p for region in self._regions for p in region.as_bytes().split(_PIECE_BYTES))
+        try:
+            return [(piece, piece.to("cpu", non_blocking=True)) for piece in pieces]
+        except RuntimeError as error:  # PyTorch has no type for a lack of pinned memory
+            raise EngineError(
+                f"The weights could not be copied to pinned host memory ({error}). Free some, "
+                "or sleep at level 2."
+            ) from None
 
     def _release(self) -> None:
         for region in self._regions:

@@ -112,6 +112,7 @@ class _Mapping:
         )
 
     def map(self) -> None:
+        self.unmap()  # what a call that was interrupted has left
         handle, access = c_uint64(), _Access(_ON_DEVICE, self._device.index, _READ_WRITE)
         self._call("cuMemCreate", byref(handle), self._size, byref(self._properties), _NO_FLAGS)
         try:
