@@ -73,7 +73,7 @@ def test_preemption_changes_no_token(tmp_path, monkeypatch, method):
 def test_a_recurrent_state_survives_drafts_prefix_hits_and_preemption(tmp_path, monkeypatch):
     draft_at_will(monkeypatch)
     monkeypatch.setattr("tokenjet.scheduler.scheduler.HEADROOM_TOKENS", 0)
-    for name, tokens in dict(FEWEST_SAVED_TOKENS=4, OPENING_TOKENS=1, ANSWER_INTERVAL=4).items():
+    for name, tokens in dict(FEWEST_SAVED_TOKENS=4, OPENING_TOKENS=1, ANSWER_INTERVAL=16).items():
         monkeypatch.setattr(f"tokenjet.scheduler.snapshots.{name}", tokens)
     model, config = tiny.plain(tmp_path, "qwen3_5_text"), drafter("ngram", None, None)
     few_blocks = SMALL | dict(kv_cache_memory_bytes=180 << 10)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.drafters.drafting import draft_at_will
 from tokenjet.core.errors import CheckpointError, SettingError
 from tokenjet.source import open_model
 
@@ -49,9 +50,11 @@ def test_a_next_turn_that_rewrites_the_prompts_end_resumes_near_it(dense, budget
     assert dense.errors(outputs).max() < TOLERANCE
 
 
-def test_a_next_turn_resumes_within_the_last_answer(dense):
+@pytest.mark.parametrize("drafts", [None, dict(method="ngram", prompt_lookup_min=1)])
+def test_a_next_turn_resumes_within_the_last_answer(dense, drafts, monkeypatch):
+    draft_at_will(monkeypatch, stops=0)
     prompt, more = tiny.prompts(240, 5)
-    with dense.llm(**CPU) as llm:
+    with dense.llm(**CPU, speculative_config=drafts) as llm:
         outputs = tiny.generate(llm, [prompt], 24)
         outputs += tiny.generate(llm, [prompt + outputs[0].outputs[0].token_ids + more], 3)
     assert hits(outputs) == [0, 256]

@@ -277,7 +277,10 @@ class Scheduler:
             fit = int(np.count_nonzero(counts > 0))
         elif num_drafts and unread.max() <= 0:  # free of charge: an admission takes them back
             most = min(1 + num_drafts, budget // len(rows))
-            counts = np.where(state.masked[rows], 1, np.minimum(state.last[rows] - starts, most))
+            drafted = np.minimum(state.last[rows] - starts, most)
+            if self._snapshots:
+                drafted = np.minimum(drafted, self._snapshots.most_tokens(starts, least))
+            counts = np.where(state.masked[rows], 1, drafted)
         budget, ends = max(budget - wanted, 0), starts + counts
         missing = cache.missing(rows[:fit], ends[:fit])
         if missing.sum() > self._pool.num_free:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokenjet.scheduler.cache.manager import CacheManager, Hit
+from tokenjet.scheduler.cache.pool import Indices
 from tokenjet.scheduler.cache.recurrent import SNAPSHOTS_PER_CHUNK, RecurrentCache
 from tokenjet.scheduler.results import Step
 from tokenjet.scheduler.rows import Rows, Sequence
@@ -60,6 +61,14 @@ class Snapshots:
         marks = {self._first_turn(sequence), self._fork(sequence, hit), *range(0, end, interval)}
         marks = {mark for mark in (*marks, end) if start + FEWEST_SAVED_TOKENS <= mark <= end}
         self._prompts[row] = _Prompt(int(self._rows.tickets[row]), start, marks)
+
+    def most_tokens(self, starts: Indices, least: Indices) -> Indices:
+        """For decodes with drafts, whose lengths lie between these.
+
+        A snapshot needs the exact length, so drafts end a step short of an answer's next one.
+        """
+        following = (least // self._answer_interval + 1) * self._answer_interval
+        return np.maximum(following - 1 - starts, 1)
 
     def add_to(self, step: Step) -> Step:
         """The step, with its snapshots in blocks that nothing else in it needs."""
