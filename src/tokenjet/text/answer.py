@@ -1,14 +1,15 @@
 """A chat answer in its parts: reasoning, content and tool calls, in the order of writing."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
+
+from msgspec import Struct
 
 from tokenjet.core.outputs import Part, TextPart, ToolCall
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """A whole answer, or a piece of one. It is false when it has no parts."""
 
     parts: tuple[Part, ...] = ()

@@ -61,11 +61,13 @@ class OutputParser:
         text, start = "", 0
         for end, token in enumerate(token_ids, 1):
             is_last = end == len(token_ids)
-            if not (is_last or self._params.stop or self._is_control(token)):
+            alone = self._params.stop or token in self._special_ids or token in self._stand_ins
+            if not (is_last or alone):
                 continue  # a run of plain text is read in one piece
-            if start < end - 1:
+            if alone and start < end - 1:
                 self._read(token_ids[start : end - 1], None)
-            self._read((token,), finish_reason if is_last else None)
+                start = end - 1
+            self._read(token_ids[start:end], finish_reason if is_last else None)
             start = end
             if self.stop_string is not None:
                 break
@@ -73,9 +75,6 @@ class OutputParser:
         if finish_reason := ("stop" if self.stop_string is not None else finish_reason):
             text += self._finish(finish_reason)
         return self._writer.take(text)
-
-    def _is_control(self, token: int) -> bool:
-        return token in self._special_ids or token in self._stand_ins
 
     def _read(self, token_ids: Sequence[int], finish_reason: str | None) -> None:
         """Take a run of plain tokens, or any one token."""
