@@ -249,12 +249,14 @@ def write_call():
 
 def sample_call(vocab, dtype, in_graph):
     state = torch.randint(-(2**31), 2**31, (6, 8), dtype=torch.int32)
-    temperatures = state[:, 1].view(F32).copy_(torch.tensor([0, 0.7, 1, 2, 1e-6, 1]))
+    settings = state[:, 1:5].view(F32)
+    settings[:, 0] = torch.tensor([0, 0.7, 1, 2, 1e-6, 1])
+    settings[:, 3] = torch.tensor([0.5, 0.05, 1e-9, 1, 0.9, 0.2])
     logits, cutoffs = torch.randn(7, vocab, dtype=dtype), torch.tensor([1.5, *[-math.inf] * 6])
     places = ints([5, 0, 3, 1, 4, 2, -1]), ints([1, 7, 900, 4, 4, 2, 2]), ints([9] * 7)
     deferred = state[:, 7].copy_(ints([0, 0, 1, 0, 0, 0])) if in_graph else None
     seen = None if in_graph else torch.randint(32003, (6, vocab), dtype=torch.int16)
-    rest = temperatures, state[:, 5:7], deferred, torch.zeros_like(state)[:, 0], seen
+    rest = settings, state[:, 5:7], deferred, torch.zeros_like(state)[:, 0], seen
     return Call.of(
         gumbel.sample_tokens, gumbel.sample_tokens_triton, logits, cutoffs, *places, *rest
     )
@@ -282,7 +284,7 @@ def adjust_call(vocab, dtype):
     return Call(partial(split, op.reference), partial(split, adjust.adjust_logits_triton), args, op)
 
 
-def cutoff_call(vocab, dtype):
+def cutoff_call(vocab, dtype, with_top_p=True):
     """Any cutoff between the same two logits is right, so the results are the tokens kept."""
     settings = torch.tensor(
         [
@@ -301,7 +303,13 @@ def cutoff_call(vocab, dtype):
     )
     logits = (torch.randn(len(settings), vocab) * 2).to(dtype)
     logits[0, 3:] = logits[4, ::2] = -math.inf
-    args = logits, torch.arange(len(settings), dtype=torch.int32).flip(0), settings, None
+    args = (
+        logits,
+        torch.arange(len(settings), dtype=torch.int32).flip(0),
+        settings,
+        None,
+        with_top_p,
+    )
 
     def kept(find, logits, *rest):
         return (logits.float() >= find(logits, *rest)[:, None]) & logits.isfinite()
@@ -598,6 +606,7 @@ CASES = {
     "sample": _p(sample_call, 9001, BF16, True),
     "sample-deferred": _p(sample_call, 9001, F32, False),
     "cutoff": _p(cutoff_call, 26000, BF16),
+    "cutoff-before-top-p": _p(cutoff_call, 777, BF16, False),
     "cutoff-float32": _p(cutoff_call, 777, F32),
     "route": _p(route_call, 32, 4, True),
     "route-float16": _p(route_call, 160, 8, True, F16),

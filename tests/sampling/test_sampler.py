@@ -95,6 +95,25 @@ def test_the_kernels_sample_what_the_cpu_does(device, monkeypatch, settings, mas
     assert run(device) == expected
 
 
+@pytest.mark.parametrize("top_p", [0.02, 0.4])
+def test_draws_outside_the_nucleus_give_way_to_the_best_inside(device, top_p):  # noqa: F811
+    count, vocab = 8, 9000
+    logits, rows = (2 * torch.randn(count, vocab)).bfloat16(), torch.arange(count).int()
+    state = torch.randint(2**31, (count, CELLS), dtype=torch.int32)
+    state[:, 1:5].view(torch.float32)[:] = torch.tensor([0.9, 0, 0, 1])
+
+    def draw(op, place, cutoffs):
+        cells, tokens = state.to(place), rows.to(place, copy=True)
+        by_row = cells[:, 1:5].view(torch.float32), cells[:, 5:7], None, cells[:, 0], None
+        op(*(x.to(place) for x in (logits, cutoffs, rows, rows)), tokens, *by_row)
+        return tokens.tolist()
+
+    kept = oracle.TopPLogitsWarper(top_p)(None, logits.double() / 0.9).isfinite()
+    expected = draw(gumbel.sample_tokens, "cpu", logits.float().where(kept, math.inf).amin(1))
+    state[:, 4].view(torch.float32)[:] = top_p
+    assert draw(gumbel.sample_tokens_triton, device, torch.full((count,), -math.inf)) == expected
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.9, "repetition_penalty": 2}])

@@ -46,7 +46,6 @@ class Sampler:
         self.last_tokens, self._seeds, self.deferred = state[:, 0], state[:, 5:7], state[:, 7]
         self._settings = state[:, 1:5].view(torch.float32)
         self._penalties = state[:, 8:11].view(torch.float32)
-        self._temperatures = self._settings[:, 0]
         self._vocab_size, self._uploader = vocab_size, Uploader(state.device)
         self._no_masks = np.zeros((0, -(-vocab_size // 32)), np.int32)
         self._biases = [_NO_BIASES] * len(state)
@@ -126,11 +125,13 @@ class Sampler:
         return self._send(np.where(wanted, plan.rows, -1), places, bits, biases)
 
     def warm_up(self, logits: Tensor, lengths: Tensor, tokens: Tensor) -> None:
-        """Launch both forms of `sample_deferred`'s kernels, on no row."""
+        """Launch the kernels that run outside graphs, in all their forms, on no row."""
         places = np.full((1, 3), -1, np.int32)
         for biases in (None, _NO_BIASES):
             nobody = self._send(places[:, 0], places, self._no_masks, biases)
             self.sample_adjusted(nobody, logits, lengths, tokens)
+        if self._processes:
+            find_cutoffs(logits[:1].float(), nobody.rows, self._settings, None, True)
         del self._seen  # until a request needs it
 
     def score(self, plan: StepPlan, logits: Tensor, tokens: Tensor) -> PendingScores | None:
@@ -152,10 +153,10 @@ class Sampler:
             column.copy_(adjusted.where(rows[:, None] >= 0, column))
         live = np.arange(columns) < plan.counts[:, None]
         rows = to_device(np.where(live, plan.rows[:, None], -1).ravel(), logits.device)
-        cutoffs = find_cutoffs(logits, rows, self._settings, None)[:, None]
+        cutoffs = find_cutoffs(logits, rows, self._settings, None, True)[:, None]
         # In float32 a top_p's sum may round otherwise, which must not rule the token out.
         cutoffs = cutoffs.minimum(logits.gather(1, tokens[:, None].long().clamp(min=0)))
-        temperatures = self._temperatures.index_select(0, rows.clamp(min=0))[:, None]
+        temperatures = self._settings[:, :1].index_select(0, rows.clamp(min=0))
         logits.masked_fill_(logits < cutoffs, -math.inf)
         return logits.div_(temperatures.masked_fill(temperatures == 0, 1))
 
@@ -184,8 +185,8 @@ class Sampler:
         deferred: Tensor | None,
         seen: Tensor | None,
     ) -> None:
-        cutoffs = find_cutoffs(logits, rows, self._settings, deferred)
-        state = self._temperatures, self._seeds, deferred, self.last_tokens, seen
+        cutoffs = find_cutoffs(logits, rows, self._settings, deferred, False)
+        state = self._settings, self._seeds, deferred, self.last_tokens, seen
         sample_tokens(logits, cutoffs, rows, lengths, tokens, *state)
 
 

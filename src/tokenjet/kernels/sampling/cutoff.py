@@ -25,32 +25,41 @@ def is_live(row: tl.tensor, deferred: tl.tensor, stride: tl.tensor) -> tl.tensor
     return live
 
 
+def nucleus(logits: Tensor, temperature: float, top_p: float) -> Tensor:
+    """The fewest of one row's largest logits that have `top_p` of its mass."""
+    logits = logits.sort(descending=True).values
+    mass = (logits.double() / temperature).softmax(0).cumsum(0)
+    return logits[: int((mass < top_p).sum()) + 1]
+
+
 @custom_op("tokenjet::find_cutoffs")
-def find_cutoffs(logits: Tensor, rows: Tensor, settings: Tensor, deferred: Tensor | None) -> Tensor:
+def find_cutoffs(
+    logits: Tensor, rows: Tensor, settings: Tensor, deferred: Tensor | None, with_top_p: bool
+) -> Tensor:
     """A float32 cutoff for each entry; -inf if it has no filter, or is skipped.
 
     `settings[rows[i]]` is temperature, min_p, top_k (0 is off) and top_p, in float32. The filters
     apply in that order, each to what the last one left. Ties with the last token kept are kept.
+    `sample_tokens` applies top_p by itself, in less time than it takes to find its cutoff.
     """
     cutoffs = logits.new_full((len(rows),), -math.inf, dtype=torch.float32)
     for i, row in live_entries(rows, deferred):
         temperature, min_p, top_k, top_p = settings[row].tolist()
+        top_p = top_p if with_top_p else 1
         if temperature > 0 and (min_p > 0 or top_k > 0 or top_p < 1):
             kept = logits[i].float()
             if min_p > 0:
                 kept = kept[~(kept < kept.max() + temperature * math.log(min_p))]
             if top_k > 0:
                 kept = kept[~(kept < kept.topk(min(int(top_k), len(kept))).values[-1])]
-            if top_p < 1:
-                kept = kept.sort(descending=True).values
-                mass = (kept.double() / temperature).softmax(0).cumsum(0)
-                kept = kept[: int((mass < top_p).sum()) + 1]
-            cutoffs[i] = kept.min()
+            cutoffs[i] = (nucleus(kept, temperature, top_p) if top_p < 1 else kept).min()
     return cutoffs
 
 
 @find_cutoffs.register_fake
-def _(logits: Tensor, rows: Tensor, settings: Tensor, deferred: Tensor | None) -> Tensor:
+def _(
+    logits: Tensor, rows: Tensor, settings: Tensor, deferred: Tensor | None, with_top_p: bool
+) -> Tensor:
     return logits.new_empty(rows.shape, dtype=torch.float32)
 
 
@@ -127,14 +136,14 @@ def _search(
 @jit("stride")
 def _find_cutoffs(
     logits: tl.tensor, rows: tl.tensor, settings: tl.tensor, deferred: tl.tensor,
-    cutoffs: tl.tensor, vocab: int, stride: int, RESOLUTION: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    cutoffs: tl.tensor, vocab: int, stride: int, TOP_P: tl.constexpr, RESOLUTION: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     let_next_start(PDL)
     state_row = tl.load(rows + tl.program_id(0))
     live, at = is_live(state_row, deferred, stride), settings + tl.maximum(state_row, 0) * stride
     temperature, min_p = tl.load(at), tl.load(at + 1)
-    top_k, top_p = tl.load(at + 2), tl.load(at + 3)
+    top_k, top_p = tl.load(at + 2), tl.load(at + 3, TOP_P, 1.0)
     wait_for_inputs(PDL)
     low = float("-inf")
     if live & (temperature > 0) & ((min_p > 0) | (top_k > 0) | (top_p < 1)):
@@ -144,7 +153,7 @@ def _find_cutoffs(
         low = top + temperature * tl.log(tl.maximum(min_p, 1e-37))
         if top_k > 0:
             low = _search(row, vocab, first, second, third, low, top, None, top_k, RESOLUTION)
-        if top_p < 1:
+        if TOP_P and top_p < 1:
             sharpness = 1.4426950408889634 / tl.maximum(temperature, 1e-30)
             mass = _weigh(row, vocab, first, second, low > third, (low, low, low), top, sharpness)
             target = mass[0] * top_p
@@ -154,14 +163,14 @@ def _find_cutoffs(
 
 @find_cutoffs.register_kernel("cuda")
 def find_cutoffs_triton(
-    logits: Tensor, rows: Tensor, settings: Tensor, deferred: Tensor | None
+    logits: Tensor, rows: Tensor, settings: Tensor, deferred: Tensor | None, with_top_p: bool
 ) -> Tensor:
     cutoffs, vocab = logits.new_empty(rows.shape, dtype=torch.float32), logits.shape[1]
     # The search ends on a span narrower than the gap between two logits.
     resolution = max(torch.finfo(logits.dtype).eps / 2, torch.finfo(torch.float32).eps)
     launch(
         _find_cutoffs, (len(rows),), logits, rows, settings, deferred, cutoffs, vocab,
-        settings.stride(0), RESOLUTION=resolution, BLOCK=min(max(power_of_two(vocab), 8), 8192),
-        num_warps=16,
+        settings.stride(0), TOP_P=with_top_p, RESOLUTION=resolution,
+        BLOCK=min(max(power_of_two(vocab), 8), 8192), num_warps=16,
     )
     return cutoffs

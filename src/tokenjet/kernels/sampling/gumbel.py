@@ -21,7 +21,7 @@ from tokenjet.kernels.launch import (
     tl,
     wait_for_inputs,
 )
-from tokenjet.kernels.sampling.cutoff import is_live, live_entries
+from tokenjet.kernels.sampling.cutoff import is_live, live_entries, nucleus
 from tokenjet.ops import custom_op
 
 
@@ -44,22 +44,26 @@ def _noise(seed: Tensor, position: int, vocab: int) -> Tensor:
 @custom_op("tokenjet::sample_tokens", mutates_args=("tokens", "last_tokens", "seen"))
 def sample_tokens(
     logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor,
-    temperatures: Tensor, seeds: Tensor, deferred: Tensor | None, last_tokens: Tensor,
+    settings: Tensor, seeds: Tensor, deferred: Tensor | None, last_tokens: Tensor,
     seen: Tensor | None,
 ) -> None:
-    """Write a token at or above its cutoff for each entry, and 0 for a deferred one.
+    """Write a token for each entry, from the top_p of those at or above its cutoff; 0 if deferred.
 
-    `temperatures`, `seeds` (two int32 each) and `last_tokens` are by row. Temperature 0 takes the
-    first of the largest. The token also goes to `last_tokens`, and is counted in `seen`.
+    `settings` (as `find_cutoffs` takes them), `seeds` (two int32 each) and `last_tokens` are by
+    row. Temperature 0 takes the first of the largest. The token also goes to `last_tokens`, and is
+    counted in `seen`.
     An entry with NaN, +inf or nothing but -inf gives -1, and 0 in `last_tokens`: the next step,
     which looks that token up, is already enqueued.
     """
     tokens[: len(rows)].masked_fill_(rows >= 0, 0)
     for i, row in live_entries(rows, deferred):
-        x, temperature = logits[i].float().cpu(), float(temperatures[row])
+        x, cutoff = logits[i].float().cpu(), float(cutoffs[i])
+        temperature, _, _, top_p = settings[row].tolist()
         if temperature > 0:
+            if top_p < 1:
+                cutoff = float(nucleus(x[~(x < cutoff)], temperature, top_p).min())
             noise = _noise(seeds[row], int(positions[i]), len(x))
-            x = (x + temperature * noise).masked_fill(x < float(cutoffs[i]), -math.inf)
+            x = (x + temperature * noise).masked_fill(x < cutoff, -math.inf)
         token = int(x.numpy().argmax())  # NaN counts as the largest
         tokens[i] = token = token if math.isfinite(x[token]) else -1
         last_tokens[row] = token = max(token, 0)
@@ -81,54 +85,109 @@ def _log(x: tl.tensor) -> tl.tensor:
     return log2 * 0.6931471805599453
 
 
+@jit()
+def _winner(scores: tl.tensor, tokens: tl.tensor, vocab: tl.tensor) -> tl.tensor:
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, tokens, vocab - 1))
+
+
+@jit()
+def _perturb(
+    x: tl.tensor, token: tl.tensor, temperature: tl.tensor, seed: tl.tensor, position: tl.tensor
+) -> tl.tensor:
+    low, high = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
+    key = _scramble_triton(_scramble_triton(low + 0x9E3779B9) + tl.load(position).to(tl.uint32))
+    second_key = _scramble_triton(_scramble_triton(key) ^ high)
+    bits = _scramble_triton(_scramble_triton(token.to(tl.uint32) + key) ^ second_key)
+    u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u). The winners have the smallest u, where 1 - u would lose their digits.
+    wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -_log(1.0 - u))
+    return x - temperature * _log(wait)
+
+
 @jit("stride")
 def _sample_blocks(
     logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    temperatures: tl.tensor, seeds: tl.tensor, deferred: tl.tensor, scores: tl.tensor,
+    settings: tl.tensor, seeds: tl.tensor, deferred: tl.tensor, scores: tl.tensor,
     winners: tl.tensor, vocab: int, stride: int, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     i, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     let_next_start(PDL)
     row = tl.load(rows + i)
     live = is_live(row, deferred, stride)
-    temperature = tl.load(temperatures + row * stride, row >= 0, 0.0)
+    temperature = tl.load(settings + row * stride, row >= 0, 0.0)
     wait_for_inputs(PDL)
     if live:
         x = tl.load(logits + i.to(tl.int64) * vocab + token, token < vocab, float("-inf"))
         x = x.to(tl.float32)
         x = tl.where(x == x, x, float("inf"))  # so that NaN wins
         if temperature > 0:
-            seed = seeds + row * stride
-            low, high = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
-            position = tl.load(positions + i).to(tl.uint32)
-            key = _scramble_triton(_scramble_triton(low + 0x9E3779B9) + position)
-            second_key = _scramble_triton(_scramble_triton(key) ^ high)
-            bits = _scramble_triton(_scramble_triton(token.to(tl.uint32) + key) ^ second_key)
-            u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-            # -log(1 - u). The winners have the smallest u, where 1 - u would lose their digits.
-            wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -_log(1.0 - u))
-            x = tl.where(x < tl.load(cutoffs + i), float("-inf"), x - temperature * _log(wait))
-        best = tl.max(x)
+            noisy = _perturb(x, token, temperature, seeds + row * stride, positions + i)
+            x = tl.where(x < tl.load(cutoffs + i), float("-inf"), noisy)
+        best, winner = _winner(x, token, vocab)
         at = i * tl.num_programs(1) + tl.program_id(1)
         tl.store(scores + at, best)
-        tl.store(winners + at, tl.min(tl.where(x == best, token, vocab - 1)))
+        tl.store(winners + at, winner)
 
 
+@jit()
+def _in_nucleus(
+    logit: tl.tensor, logits: tl.tensor, vocab: tl.tensor, cutoff: tl.tensor,
+    temperature: tl.tensor, top_p: tl.tensor, LANES: tl.constexpr,
+) -> tl.tensor:
+    """Whether those above `logit` have under `top_p` of the mass. It won a draw, so none is far."""
+    column = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    sharpness = 1.4426950408889634 / tl.maximum(temperature, 1e-30)
+    above, total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    ahead = tl.load(logits + column, column < vocab, float("-inf"))
+    for start in range(8 * LANES, vocab + 8 * LANES, 8 * LANES):
+        x = ahead.to(tl.float32)
+        ahead = tl.load(logits + start + column, column < vocab - start, float("-inf"))
+        weights = tl.where(x < cutoff, 0.0, tl.exp2((x - logit) * sharpness))
+        above += tl.sum(tl.where(x > logit, weights, 0.0), 1)
+        total += tl.sum(weights, 1)
+    above = tl.sum(above)
+    return (above == 0) | (above < top_p * tl.sum(total))
+
+
+# The best of all tokens is also the best of the nucleus, if it is in it. That takes one pass to
+# check, and holds with a chance of top_p. Otherwise no smaller logit is in it either, and the
+# blocks whose winners are ruled out draw again, as their turn comes.
 @jit("stride")
 def _pick_block(
-    scores: tl.tensor, winners: tl.tensor, rows: tl.tensor, tokens: tl.tensor, deferred: tl.tensor,
-    last_tokens: tl.tensor, seen: tl.tensor, blocks: int, vocab: int, stride: int,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    scores: tl.tensor, winners: tl.tensor, logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor,
+    positions: tl.tensor, tokens: tl.tensor, settings: tl.tensor, seeds: tl.tensor,
+    deferred: tl.tensor, last_tokens: tl.tensor, seen: tl.tensor, blocks: int, vocab: int,
+    stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    i, block = tl.program_id(0), tl.arange(0, BLOCK)
+    i, block = tl.program_id(0), tl.arange(0, BLOCKS)
     row = tl.load(rows + i)
     live = is_live(row, deferred, stride)
+    temperature = tl.load(settings + row * stride, live, 0.0)
+    top_p = tl.load(settings + row * stride + 3, live, 1.0)
     wait_for_inputs(PDL)
     score = tl.load(scores + i * blocks + block, live & (block < blocks), float("-inf"))
     winner = tl.load(winners + i * blocks + block, live & (block < blocks), vocab - 1)
-    best = tl.max(score)
-    token = tl.min(tl.where(score == best, winner, vocab - 1))
-    token = tl.where(tl.abs(best) < float("inf"), token, -1)
+    best, token = _winner(score, winner, vocab)
+    finite = tl.abs(best) < float("inf")
+
+    logits += i.to(tl.int64) * vocab
+    doubtful, ruled_out = finite & (temperature > 0) & (top_p < 1), float("-inf")
+    while doubtful:
+        logit = tl.load(logits + token).to(tl.float32)
+        if logit > ruled_out:
+            cutoff, ruled_out = tl.load(cutoffs + i), logit
+            doubtful = ~_in_nucleus(logit, logits, vocab, cutoff, temperature, top_p, BLOCK // 2)
+        if doubtful:
+            peers = token // BLOCK * BLOCK + tl.arange(0, BLOCK)
+            x = tl.load(logits + peers, peers < vocab, float("-inf")).to(tl.float32)
+            noisy = _perturb(x, peers, temperature, seeds + row * stride, positions + i)
+            best, peer = _winner(tl.where(x > ruled_out, noisy, float("-inf")), peers, vocab)
+            again = block == token // BLOCK
+            score, winner = tl.where(again, best, score), tl.where(again, peer, winner)
+            best, token = _winner(score, winner, vocab)
+
+    token = tl.where(finite, token, -1)
     tl.store(tokens + i, tl.where(live, token, 0), row >= 0)
     tl.store(last_tokens + row * stride, tl.maximum(token, 0), live)
     if seen is not None:
@@ -139,18 +198,19 @@ def _pick_block(
 @sample_tokens.register_kernel("cuda")
 def sample_tokens_triton(
     logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor,
-    temperatures: Tensor, seeds: Tensor, deferred: Tensor | None, last_tokens: Tensor,
+    settings: Tensor, seeds: Tensor, deferred: Tensor | None, last_tokens: Tensor,
     seen: Tensor | None,
 ) -> None:
     (count, vocab), stride = logits.shape, last_tokens.stride(0)
-    block = min(power_of_two(vocab), 4096)
+    block = min(max(power_of_two(vocab), 2), 4096)
     blocks = cdiv(vocab, block)
     scores, winners = cutoffs.new_empty((count, blocks)), rows.new_empty((count, blocks))
     launch(
-        _sample_blocks, (count, blocks), logits, cutoffs, rows, positions, temperatures, seeds,
+        _sample_blocks, (count, blocks), logits, cutoffs, rows, positions, settings, seeds,
         deferred, scores, winners, vocab, stride, BLOCK=block, num_warps=8,
     )
     launch(
-        _pick_block, (count,), scores, winners, rows, tokens, deferred, last_tokens, seen, blocks,
-        vocab, stride, BLOCK=power_of_two(blocks), num_warps=1,
+        _pick_block, (count,), scores, winners, logits, cutoffs, rows, positions, tokens, settings,
+        seeds, deferred, last_tokens, seen, blocks, vocab, stride, BLOCKS=power_of_two(blocks),
+        BLOCK=block, num_warps=16,
     )
