@@ -73,10 +73,18 @@ def _widen_fp8x2(halves):
     return _convert(halves.view(np.uint8), tl.float8e4nv, tl.float16).view(np.uint32)
 
 
+def _permute_bytes(a, b, selector):
+    both = np.stack((a, b), 1).view(np.uint8)
+    return np.ascontiguousarray(both[:, [selector >> 4 * i & 7 for i in range(4)]]).view(a.dtype)[
+        :, 0
+    ]
+
+
 _PTX = {
     "cvt.rn.f16x2.f32": _pack(tl.float16),
     "cvt.rn.bf16x2.f32": _pack(tl.bfloat16),
     "cvt.rn.f16x2.e4m3x2": _widen_fp8x2,
+    "prmt.b32": _permute_bytes,
     "low": lambda a: a.astype(np.uint16),
     "high": lambda a: (a >> 16).astype(np.uint16),
     "and.b32": np.bitwise_and,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, float32
 
+from tokenjet.kernels.attention import decode_fp8
 from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.attention.softmax import (
     attend_cached,
@@ -181,13 +182,19 @@ def decode_attention_triton(
             lengths, prefix, parts, part_logs, tables.stride(0), count, programs, **terms,
             BM=queries, BN=64 if terms["BD"] * qkv.element_size() <= 256 else 16,
         )
-    keys, warps, stages = tile_for(cache, count)
-    launch(
-        _decode, (kv_heads, programs), qkv, cache, tables, rows, lengths, pieces, prefix, out,
-        sinks, out_scale, parts, part_logs, window, tables.stride(0),
-        keys_ahead(cache, count, programs), **terms, BG=max(power_of_two(group), 16), BN=keys,
-        num_warps=warps, num_stages=stages,
+    grid, ahead = (kv_heads, programs), keys_ahead(cache, count, programs)
+    args = (
+        qkv, cache, tables, rows, lengths, pieces, prefix, out, sinks, out_scale, parts, part_logs,
+        window, tables.stride(0), ahead,
     )
+    if decode_fp8.suits(cache, group, count):
+        decode_fp8.run(grid, *args, **terms)
+    else:
+        keys, warps, stages = tile_for(cache, count)
+        launch(
+            _decode, grid, *args, **terms, BG=max(power_of_two(group), 16), BN=keys,
+            num_warps=warps, num_stages=stages,
+        )
     if parts is not None and merges is not None:
         merge_pieces(parts, part_logs, merges, out, out_scale, programs, splits)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tokenjet.kernels.attention.softmax import widen_fp8
 from tokenjet.kernels.launch import (
     card,
     gl,
@@ -63,7 +64,7 @@ def _fill(ring: tl.tensor, step: tl.tensor, source: tl.tensor, inside: tl.tensor
     slot = slots.index(step % STAGES)
     if inside is None:
         if source.dtype == gl.int32:
-            source = _widen(source)
+            source = widen_fp8(source)
         PACKED: tl.constexpr = gl.NVMMASharedLayout(128, source.dtype.primitive_bitwidth, 2)
         slot._reinterpret(source.dtype, source.shape, PACKED).store(source)
         hopper.fence_async_shared()  # wgmma reads through another proxy than the stores wrote by
@@ -91,20 +92,6 @@ def _clamp(key: tl.tensor, oldest: tl.tensor, length: tl.tensor) -> tl.tensor:
 def _load_words(at: tl.tensor, word: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """FP8 values in fours. Carried through a loop as bytes, each would take a register."""
     return gl.load(at.to(gl.pointer_type(gl.int32)) + word, word < SIZE // 4, 0)
-
-
-@gluon_jit()
-def _widen(words: tl.tensor) -> tl.tensor:
-    """Words of four FP8 values to twice as many words of two float16 ones."""
-    pairs = gl.inline_asm_elementwise(
-        """{
-        .reg .b16 low, high;
-        mov.b32 {low, high}, $2;
-        cvt.rn.f16x2.e4m3x2 $0, low;
-        cvt.rn.f16x2.e4m3x2 $1, high;
-        }""", "=r,=r,r", [words], (gl.int32, gl.int32), True, 1,
-    )
-    return gl.reshape(gl.join(pairs[0], pairs[1]), (words.shape[0], 2 * words.shape[1]))
 
 
 @gluon_jit()

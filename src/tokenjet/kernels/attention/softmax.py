@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.launch import jit, power_of_two, prefetch, tl
+from tokenjet.kernels.launch import gl, gluon_jit, jit, power_of_two, prefetch, tl
 from tokenjet.kernels.quantize import FP8, to_fp8
 
 
@@ -110,6 +110,20 @@ def find_piece(
         first = shares * tl.load(prefix)
     first, end = cut_keys(first, length, index, tl.maximum(count, 1))
     return sequence, index == 0, count + shares == 1, (length > 0) & (count > 0), first, end
+
+
+@gluon_jit()
+def widen_fp8(words: tl.tensor) -> tl.tensor:
+    """Words of four FP8 values to twice as many words of two float16 ones."""
+    pairs = gl.inline_asm_elementwise(
+        """{
+        .reg .b16 low, high;
+        mov.b32 {low, high}, $2;
+        cvt.rn.f16x2.e4m3x2 $0, low;
+        cvt.rn.f16x2.e4m3x2 $1, high;
+        }""", "=r,=r,r", [words], (gl.int32, gl.int32), True, 1,
+    )
+    return gl.reshape(gl.join(pairs[0], pairs[1]), (words.shape[0], 2 * words.shape[1]))
 
 
 @jit()
