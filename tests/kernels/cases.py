@@ -566,6 +566,8 @@ CASES = {
     "prefill-gluon-short": _p(_hopper_call, (2, 1), 64, window=128, sinks=True),
     "prefill-gluon-fp8": _p(_hopper_call, (1, 1), 80, fp8=True),
     "prefill-gluon-wide": _p(_hopper_call, (2, 1), 256, window=70),
+    "prefill-gluon-512": _p(attention_call, [1, 19], [90, 130], (8, 1), 512, tile_rows=64),
+    "prefill-gluon-320-fp8": _p(attention_call, [40], [99], (2, 1), 320, fp8=True, tile_rows=64),
     "latent-cache": _p(cache_latents_call, 768, 512, 64, BF16),
     "latent-cache-fp8": _p(cache_latents_call, 768, 512, 64, BF16, fp8=True, kind="group"),
     "latent-cache-float32": _p(cache_latents_call, 72, 24, 12, F32, normed=False),

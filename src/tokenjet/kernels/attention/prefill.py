@@ -99,7 +99,7 @@ def tile_tokens(qkv: Tensor, group: int, size: int) -> int:
     if not card(qkv).capability:
         return 1 << 30
     if prefill_hopper.suits(qkv, group, size):
-        return prefill_hopper.ROWS // group
+        return prefill_hopper.tile_rows(size) // group
     return _tile_shape(qkv, group, size)[0] // group
 
 

@@ -4,6 +4,9 @@ One copies queries, keys and values into shared memory, and widens them if the c
 other two multiply, each for half of a tile's rows, so that one's softmax runs during the other's
 products. They fall into turns by themselves: barriers to enforce that measured no faster.
 
+The output for a head above 256 outgrows a group's registers. Both then take the same rows, each
+finds all their logits, and each multiplies half of the values' columns.
+
 The products stay in 16 bits with an FP8 cache: rounding the queries too would add as much error
 as the keys have.
 """
@@ -27,7 +30,10 @@ from tokenjet.kernels.launch import (
 )
 from tokenjet.kernels.quantize import to_fp8
 
-ROWS = 128  # of a tile: tokens times the query heads of one KV head
+
+def tile_rows(size: int) -> int:
+    """Tokens times the query heads of one KV head."""
+    return 128 if size <= 256 else 64
 
 
 @gluon_jit()
@@ -110,12 +116,14 @@ def _copy(
 ) -> None:
     BN: tl.constexpr = keys[0].shape[1]
     BD: tl.constexpr = keys[0].shape[2]
+    BV: tl.constexpr = values[0][0].shape[2]
     WIDEN: tl.constexpr = cache.dtype.element_ty.is_fp8()
     ROW: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     # Widened, a thread's 16 values are two stores, which meet no bank twice in this layout.
     KV: tl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]) if WIDEN else ROW
     key = gl.arange(0, BN, gl.SliceLayout(1, KV))
     d = gl.arange(0, BD // 4 if WIDEN else BD, gl.SliceLayout(0, KV))[None, :]
+    dv = gl.arange(0, BV // 4 if WIDEN else BV, gl.SliceLayout(0, KV))[None, :]
     turn, step = 0, 0
     kv_head, first, count, length, row = _next_tile(tiles, num_tiles, turn, KV_HEADS)
     while count > 0:
@@ -129,27 +137,34 @@ def _copy(
         high = q + _query_offset(lane + 64, count, KV_HEADS, GROUP) * SIZE
         wait_for_inputs(PDL)
         let_next_start(PDL)
-        if WIDEN:
+        if WIDEN and BV < BD:
+            _fill(queries[0], turn, gl.load(low, column < SIZE, 0.0).to(gl.float16), None)
+        elif WIDEN:
             q_low, q_high = gl.load(low, column < SIZE, 0.0), gl.load(high, column < SIZE, 0.0)
             _fill(queries[0], turn, q_low.to(gl.float16), None)
             _fill(queries[1], turn, q_high.to(gl.float16), None)
         else:
             _fill(queries[0], turn, low, column < SIZE)
-            _fill(queries[1], turn, high, column < SIZE)
+            if BV == BD:
+                _fill(queries[1], turn, high, column < SIZE)
         for start in range(oldest // BN * BN, length, BN):
             at = head + blocks.to(gl.int64) * (KV_HEADS * 2 * PAGE * SIZE)
             at = (at + _clamp(start + key, oldest, length) % PAGE * SIZE)[:, None]
             blocks = gl.load(table + _clamp(start + BN + key, oldest, length) // PAGE)
             if WIDEN and BD > 128:  # the other warp groups leave too few registers for both
                 _fill(keys, step, _load_words(at, d, SIZE), None)
-                _fill(values, step, _load_words(at + PAGE * SIZE, d, SIZE), None)
+                for part in gl.static_range(BD // BV):
+                    words = _load_words(at + (PAGE * SIZE + part * BV), dv, SIZE - part * BV)
+                    _fill(values[part], step, words, None)
             elif WIDEN:
                 k, v = _load_words(at, d, SIZE), _load_words(at + PAGE * SIZE, d, SIZE)
                 _fill(keys, step, k, None)
-                _fill(values, step, v, None)
+                _fill(values[0], step, v, None)
             else:
                 _fill(keys, step, at + d, d < SIZE)
-                _fill(values, step, at + PAGE * SIZE + d, d < SIZE)
+                for part in gl.static_range(BD // BV):
+                    source = at + (PAGE * SIZE + part * BV) + dv
+                    _fill(values[part], step, source, dv < SIZE - part * BV)
             step += 1
         turn += 1
         kv_head, first, count, length, row = _next_tile(tiles, num_tiles, turn, KV_HEADS)
@@ -241,11 +256,13 @@ def _multiply(
     HALF: tl.constexpr, HOLD_QUERIES: tl.constexpr,
 ) -> None:
     BN: tl.constexpr = keys[0].shape[1]
-    BD: tl.constexpr = keys[0].shape[2]
+    BD: tl.constexpr = values[0].shape[2]
+    FIRST_ROW: tl.constexpr = HALF * 64 if BD >= SIZE else 0
+    FIRST_COLUMN: tl.constexpr = 0 if BD >= SIZE else HALF * BD
     LOGITS: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BN, 16])
     OUTPUT: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BD, 16])
     STORED: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    lane = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, LOGITS))
+    lane = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, LOGITS))
     turn, step = 0, 0
     kv_head, first, count, length, _ = _next_tile(tiles, num_tiles, turn, KV_HEADS)
     while count > 0:
@@ -290,8 +307,8 @@ def _multiply(
         acc *= gl.convert_layout(v_scale / total, gl.SliceLayout(1, OUTPUT))[:, None]
         if out_scale is not None:
             acc = to_fp8(acc, gl.load(out_scale))
-        row = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
-        d = gl.arange(0, BD, gl.SliceLayout(0, STORED))[None, :]
+        row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
+        d = FIRST_COLUMN + gl.arange(0, BD, gl.SliceLayout(0, STORED))[None, :]
         token = (first + row // GROUP).to(gl.int64)
         at = out + (token * GROUP * KV_HEADS + kv_head * GROUP + row % GROUP) * SIZE + d
         result = gl.convert_layout(acc.to(out.dtype.element_ty), STORED)
@@ -326,12 +343,17 @@ def _prefill_hopper(
     # float16 is the one type that FP8 widens to in a single instruction.
     dtype: tl.constexpr = gl.float16 if cache.dtype.element_ty.is_fp8() else qkv.dtype.element_ty
     Q_STAGES: tl.constexpr = 2 if BD <= 128 else 1
-    queries = _ring(dtype, Q_STAGES, 64, BD, 1), _ring(dtype, Q_STAGES, 64, BD, 1)
-    keys, values = _ring(dtype, STAGES, BN, BD, 2), _ring(dtype, STAGES, BN, BD, 2)
+    if BD <= 256:  # a ring for each warp group, or one for both
+        queries = _ring(dtype, Q_STAGES, 64, BD, 1), _ring(dtype, Q_STAGES, 64, BD, 1)
+        values = (_ring(dtype, STAGES, BN, BD, 2),) * 2
+    else:
+        queries = (_ring(dtype, Q_STAGES, 64, BD, 2),) * 2
+        values = _ring(dtype, STAGES, BN, 256, 1), _ring(dtype, STAGES, BN, 256, 1)
+    keys = _ring(dtype, STAGES, BN, BD, 2)
     gl.warp_specialize([
-        (_multiply, (queries[0], keys, values, tiles, num_tiles, out, sinks, out_scale, window,
+        (_multiply, (queries[0], keys, values[0], tiles, num_tiles, out, sinks, out_scale, window,
                      scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(0), HOLD_QUERIES)),
-        (_multiply, (queries[1], keys, values, tiles, num_tiles, out, sinks, out_scale, window,
+        (_multiply, (queries[1], keys, values[1], tiles, num_tiles, out, sinks, out_scale, window,
                      scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(1), HOLD_QUERIES)),
         (_copy, (queries, keys, values, tiles, num_tiles, qkv, cache, tables, table_stride, window,
                  KV_HEADS, GROUP, SIZE, PAGE, PDL)),
@@ -339,7 +361,7 @@ def _prefill_hopper(
 
 
 def suits(qkv: Tensor, group: int, size: int) -> bool:
-    fits = group <= ROWS and 32 < size <= 256 and size % 16 == 0
+    fits = group <= tile_rows(size) and 32 < size <= 512 and size % 16 == 0
     return fits and qkv.element_size() == 2 and card(qkv).capability == 90
 
 
@@ -354,6 +376,7 @@ def run(
     launch(
         _prefill_hopper, (min(len(tiles) * terms["KV_HEADS"], card(qkv).multiprocessors),), qkv,
         cache, tables, tiles, out, sinks, out_scale, window, table_stride, len(tiles), **terms,
-        BN=64 if wide or short else 128, STAGES=4 if short and not wide else 2,
+        BN=32 if terms["BD"] > 256 else 64 if wide or short else 128,
+        STAGES=4 if short and not wide else 2,
         REGISTERS=registers, HOLD_QUERIES=not (widen or wide),
     )
