@@ -16,5 +16,6 @@ class GatedAttention(Attention):
 
     def __call__(self, norm: Norm, residual: Tensor, delta: Tensor | None, batch: Batch) -> Tensor:
         x = norm(residual, delta, self.qkv)
-        gate, attended = self.gate(x), batch.attend(self, self.qkv(x), None)
-        return sigmoid_gate(attended, gate, self.out.weight.static_scale)
+        attended = batch.attend(self, self.qkv(x), None)
+        # The gate comes last, so that its weights arrive while attention's short kernels run.
+        return sigmoid_gate(attended, self.gate(x), self.out.weight.static_scale)
