@@ -8,14 +8,15 @@ as `q`, and still lacks the values' up-projection. The lists are those of `kerne
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenjet.kernels.attention.decode import merge_pieces, store_part
-from tokenjet.kernels.attention.softmax import cut_keys
+from tokenjet.kernels.latent import attention_hopper
 from tokenjet.kernels.latent.cache import load_turned, turn
+from tokenjet.kernels.latent.work import find_work, own_lengths
 from tokenjet.kernels.launch import (
     card,
     cdiv,
@@ -135,102 +136,61 @@ def _attend(
     return acc.T * gains, top, total
 
 
-@jit()
-def _store(
-    out: tl.tensor, query: tl.tensor, acc: tl.tensor, total: tl.tensor, live: tl.tensor,
-    RANK: tl.constexpr,
-) -> None:
-    d = tl.arange(0, acc.shape[1])[None, :]
-    values = (acc * (1 / tl.maximum(total, 1e-30))[:, None]).to(out.dtype.element_ty)
-    tl.store(out + query[:, None] * RANK + d, values, live[:, None] & (d < RANK))
-
-
 @jit("table_stride", "columns")
-def _latent_decode(
+def _latent_attention(
     q: tl.tensor, turning: tl.tensor, gain: tl.tensor, cos_sin: tl.tensor, cache: tl.tensor,
-    tables: tl.tensor, rows: tl.tensor, lengths: tl.tensor, pieces: tl.tensor, out: tl.tensor,
-    parts: tl.tensor, part_logs: tl.tensor, table_stride: int, columns: int, scale: float,
-    HEADS: tl.constexpr, STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, RANK: tl.constexpr,
-    ROPE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BR: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, PDL: tl.constexpr,
+    tables: tl.tensor, tiles: tl.tensor, rows: tl.tensor, lengths: tl.tensor, pieces: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, part_logs: tl.tensor, table_stride: int, columns: int,
+    scale: float, HEADS: tl.constexpr, STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr,
+    RANK: tl.constexpr, PAGE: tl.constexpr, ROPE: tl.constexpr, BD: tl.constexpr, BR: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    piece, lane = tl.program_id(1), tl.program_id(0) * BM + tl.arange(0, BM)
     let_next_start(PDL)
+    first_lane = tl.program_id(0) * BM
+    work, merged = find_work(tiles, rows, lengths, pieces, columns, HEADS, BM)
+    token, count, _, row, first, end = work
     wait_for_inputs(PDL)
-    sequence, index, count, shares = piece, piece * 0, 1, 0
-    if pieces is not None:  # one that shares a prefix reads it itself, but is listed for a merge
-        at = pieces + 4 * piece
-        sequence, index = tl.load(at), tl.load(at + 1)
-        count, shares = tl.load(at + 2), tl.load(at + 3)
-    token, inside, every = sequence * columns, lane < columns * HEADS, tl.arange(0, 16)
-    own = tl.load(lengths + token + lane // HEADS, inside, 0)
-    length = tl.max(tl.load(lengths + token + every, every < columns, 0))
-    if (length > 0) & (count > 0):
-        first, end = cut_keys(0, length, index, count)
-        query, table = token * HEADS + lane, tables + tl.load(rows + token) * table_stride
-        acc, top, total = _attend(
-            q, turning, gain, cos_sin, cache, table, query, own, first, end, scale, STRIDE,
-            INTERLEAVED, RANK, ROPE, PAGE, BD, BR, BN, True,
-        )
-        if pieces is None or count + shares == 1:
-            _store(out, query, acc, total, own > 0, RANK)
-        else:
-            part = piece * columns * HEADS + lane
-            store_part(parts, part_logs, part, acc, top, total, inside, RANK)
-
-
-@jit("table_stride")
-def _latent_prefill(
-    q: tl.tensor, turning: tl.tensor, gain: tl.tensor, cos_sin: tl.tensor, cache: tl.tensor,
-    tables: tl.tensor, tiles: tl.tensor, out: tl.tensor, table_stride: int, scale: float,
-    HEADS: tl.constexpr, STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, RANK: tl.constexpr,
-    ROPE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BR: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, PER_TILE: tl.constexpr, PDL: tl.constexpr,
-) -> None:
-    # The programs of a tile run side by side, so all but the first find its keys in L2.
-    tile, first_lane = tiles + tl.program_id(0) // PER_TILE * 4, tl.program_id(0) % PER_TILE * BM
-    first, count, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    table = tables + tl.load(tile + 3) * table_stride
-    wait_for_inputs(PDL)
-    let_next_start(PDL)
     if first_lane < count * HEADS:
-        lane = first_lane + tl.arange(0, BM)
-        query = first.to(tl.int64) * HEADS + lane
-        own = tl.where(lane < count * HEADS, length - count + 1 + lane // HEADS, 0)
-        acc, _, total = _attend(
-            q, turning, gain, cos_sin, cache, table, query, own, 0, tl.max(own), scale, STRIDE,
-            INTERLEAVED, RANK, ROPE, PAGE, BD, BR, BN, False,
+        lane, d = first_lane + tl.arange(0, BM), tl.arange(0, BD)[None, :]
+        query, own = token.to(tl.int64) * HEADS + lane, own_lengths(work, lane, HEADS)
+        acc, top, total = _attend(
+            q, turning, gain, cos_sin, cache, tables + row * table_stride, query, own, first, end,
+            scale, STRIDE, INTERLEAVED, RANK, ROPE, PAGE, BD, BR, BN, tiles is None,
         )
-        _store(out, query, acc, total, own > 0, RANK)
+        if not merged:
+            values = (acc * (1 / tl.maximum(total, 1e-30))[:, None]).to(out.dtype.element_ty)
+            tl.store(out + query[:, None] * RANK + d, values, (own > 0)[:, None] & (d < RANK))
+        elif parts is not None:
+            part = tl.program_id(1) * columns * HEADS + lane
+            store_part(parts, part_logs, part, acc, top, total, own > 0, RANK)
 
 
-class _Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+def _tile_for(q: Tensor, rank: int, rope: int) -> tuple[Any, int, dict[str, int]]:
+    """The kernel, the queries of a program, and its other options."""
+    if attention_hopper.suits(q, rank, rope):
+        return attention_hopper.latent_hopper, attention_hopper.QUERIES, {}
+    # The largest that fits the registers and every card's shared memory, at a rank of 512.
+    keys, warps, stages = (16, 8, 1) if q.element_size() == 4 else (32, 4, 2)
+    return _latent_attention, 16, dict(
+        ROPE=rope, BD=max(power_of_two(rank), 16), BR=max(power_of_two(rope), 16), BM=16, BN=keys,
+        num_warps=warps, num_stages=stages,
+    )
 
 
-def _tile_for(q: Tensor, cache: Tensor, queries: int) -> _Tile:
-    """The largest that fits the registers and the shared memory, at a rank of 512."""
-    if q.element_size() == 4:
-        return _Tile(16, 16, 8, 1)
-    if card(q).capability != 90:
-        return _Tile(16, 32, 4, 2)
-    if cache.element_size() == 1:  # its keys pass through the registers to be widened
-        return _Tile(16 if queries <= 16 else 32, 32, 8, 2)
-    return _Tile(min(max(power_of_two(queries), 16), 64), 64, 4 if queries <= 16 else 8, 2)
-
-
-def _terms(
-    turning: Tensor, cache: Tensor, interleaved: bool, scale: float, tile: _Tile
-) -> dict[str, Any]:
-    (_, heads, rope), (block_size, size) = turning.shape, cache.shape[3:]
-    return dict(
-        scale=scale * math.log2(math.e), HEADS=heads, STRIDE=turning.stride(0) // heads,
-        INTERLEAVED=interleaved, RANK=size - rope, ROPE=rope, PAGE=block_size,
-        BD=max(power_of_two(size - rope), 16), BR=max(power_of_two(rope), 16), BM=tile.queries,
-        BN=tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+def _launch(
+    inputs: tuple[Tensor, ...], lists: tuple[Tensor | None, ...],
+    outputs: tuple[Tensor | None, ...], programs: int, tokens: int, interleaved: bool, scale: float,
+) -> None:
+    """For each of `programs` tiles or pieces, with up to `tokens` tokens."""
+    q, turning, gain, _, cache, tables = inputs
+    _, heads, rope = turning.shape
+    kernel, queries, options = _tile_for(q, len(gain), rope)
+    # Programs with the same keys run side by side, so all but the first find them in L2.
+    launch(
+        kernel, (cdiv(tokens * heads, queries), programs), *inputs, *lists, *outputs,
+        tables.stride(0), tokens, scale * math.log2(math.e), HEADS=heads,
+        STRIDE=turning.stride(0) // heads, INTERLEAVED=interleaved, RANK=len(gain),
+        PAGE=cache.shape[3], **options,
     )
 
 
@@ -240,17 +200,13 @@ def latent_decode_triton(
     rows: Tensor, lengths: Tensor, pieces: Tensor | None, merges: Tensor | None, out: Tensor,
     interleaved: bool, scale: float,
 ) -> None:
-    count, columns = rows.shape
-    queries, programs = columns * turning.shape[1], count if pieces is None else len(pieces)
-    tile, parts, part_logs = _tile_for(q, cache, queries), None, None
+    (programs, columns), parts, part_logs = rows.shape, None, None
     if pieces is not None:
-        parts = q.new_empty((programs, queries, len(gain)), dtype=torch.float32)
+        programs = len(pieces)
+        parts = q.new_empty((programs, columns * turning.shape[1], len(gain)), dtype=torch.float32)
         part_logs = parts.new_empty(parts.shape[:2])
-    launch(
-        _latent_decode, (cdiv(queries, tile.queries), programs), q, turning, gain, cos_sin, cache,
-        tables, rows, lengths, pieces, out, parts, part_logs, tables.stride(0), columns,
-        **_terms(turning, cache, interleaved, scale, tile),
-    )
+    inputs, lists = (q, turning, gain, cos_sin, cache, tables), (None, rows, lengths, pieces)
+    _launch(inputs, lists, (out, parts, part_logs), programs, columns, interleaved, scale)
     if parts is not None and merges is not None:
         merge_pieces(parts, part_logs, merges, out, None, programs, 0)
 
@@ -260,10 +216,5 @@ def latent_prefill_triton(
     q: Tensor, turning: Tensor, gain: Tensor, cos_sin: Tensor, cache: Tensor, tables: Tensor,
     tiles: Tensor, out: Tensor, interleaved: bool, scale: float,
 ) -> None:
-    tile = _tile_for(q, cache, queries := _TILE_TOKENS * turning.shape[1])
-    per_tile = cdiv(queries, tile.queries)
-    launch(
-        _latent_prefill, (len(tiles) * per_tile,), q, turning, gain, cos_sin, cache, tables, tiles,
-        out, tables.stride(0), **_terms(turning, cache, interleaved, scale, tile),
-        PER_TILE=per_tile,
-    )
+    inputs, lists = (q, turning, gain, cos_sin, cache, tables), (tiles, None, None, None)
+    _launch(inputs, lists, (out, None, None), len(tiles), _TILE_TOKENS, interleaved, scale)
