@@ -25,7 +25,7 @@ from tokenjet.kernels.launch import cdiv, compiling
 from tokenjet.kernels.moe.experts import experts
 from tokenjet.kernels.moe.fused import fused_moe, is_short
 from tokenjet.kernels.moe.pairs import Projection
-from tokenjet.kernels.moe.route import route
+from tokenjet.kernels.moe.route import Rule, route
 from tokenjet.kernels.rms_norm import rms_norm
 from tokenjet.ops.timing import CudaTimer
 
@@ -44,6 +44,7 @@ MODELS = {
     "qwen3-30b": Shape(128, 8, 2048, 768),
     "qwen3-235b/4": Shape(128, 8, 4096, 384),  # one of four ranks
     "qwen3-next": Shape(512, 10, 2048, 512),
+    "glm-4.7-flash": Shape(64, 4, 2048, 1536),
     "glm-4.5-air": Shape(128, 8, 4096, 1408),
     "mixtral": Shape(8, 2, 4096, 14336),
 }
@@ -85,7 +86,9 @@ def calls(shape: Shape, layers: list[tuple[Projection, Projection]], tokens: int
 def ours(x, delta, gain, router, chosen, up, down) -> None:
     weights = *up, *down, 0.0, up.weight.dtype == FP8
     if is_short(x, chosen, up.weight, down.weight, weights[-1]):
-        out = fused_moe(x, delta, gain, EPS, router, None, None, chosen, True, *weights)
+        out = fused_moe(
+            x, delta, gain, gain, EPS, router, None, None, *Rule(chosen, True), *weights
+        )
     else:
         normed = rms_norm(x, delta, gain, EPS, None)
         routing = route(linear(normed, router, None, False), None, chosen, True)

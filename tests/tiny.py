@@ -59,7 +59,7 @@ _WITH_SHARED = dict(
 # These have a recurrent state, so their prefix hits end elsewhere.
 HYBRIDS = {
     "qwen3_5_text": _DELTA_NET | dict(linear_num_value_heads=8),
-    "qwen3_5_moe_text": _DELTA_NET | _WITH_SHARED,
+    "qwen3_5_moe_text": _DELTA_NET | _WITH_SHARED | dict(shared_expert_intermediate_size=32),
     "qwen3_next": _DELTA_NET | _WITH_SHARED | dict(mlp_only_layers=[1], attention_bias=True),
 }
 _GEMMA = dict(

@@ -35,7 +35,7 @@ from tokenjet.kernels.gemm.kernels import OneRow, Tiled
 from tokenjet.kernels.latent import attention as latent
 from tokenjet.kernels.latent import project
 from tokenjet.kernels.latent.cache import cache_latents, cache_latents_triton
-from tokenjet.kernels.moe import experts, fused, mxfp4, route, sigmoid_route
+from tokenjet.kernels.moe import beside, experts, fused, mxfp4, route
 from tokenjet.kernels.moe.gemv import Strip
 from tokenjet.kernels.moe.grouped_gemm import Tile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
@@ -112,9 +112,9 @@ def soft_cap_call():
     return Call.of(rescale.soft_cap, rescale.soft_cap_triton, torch.randn(3, 2100) * 40, 30.0)
 
 
-def scale_choices_call():
-    args = torch.randint(-1, 9, (70, 2)).int(), torch.rand(70, 2), torch.randn(9, dtype=BF16)
-    return Call.of(rescale.scale_choices, rescale.scale_choices_triton, *args)
+def add_normed_call():
+    args = torch.randn(3, 200, dtype=BF16), torch.randn(3, 2, 200, dtype=BF16) * 9
+    return Call.of(beside.add_normed, beside.add_normed_triton, *args, *torch.randn(2, 200), 1e-6)
 
 
 def fp8_operands(x, w, scales):
@@ -318,9 +318,11 @@ def cutoff_call(vocab, dtype, with_top_p=True):
     return Call(partial(kept, reference), partial(kept, kernel), args, cutoff.find_cutoffs)
 
 
-def route_call(count, chosen, normalize, dtype=BF16):
+def route_call(count, chosen, normalize, dtype=BF16, gains=False, shared=""):
     logits, slots = torch.randn(7, count).round(decimals=1).to(dtype), ints([0, 3, 1, 8, 9, -1, -1])
-    return Call.of(route.route, route.route_triton, logits, slots, chosen, normalize)
+    gains = torch.randn(count, dtype=dtype) if gains else None
+    rule = route.Rule(chosen, normalize, gains=gains, shared=shared)
+    return Call.of(route.route, route.route_triton, logits, slots, *rule)
 
 
 def expert_weights(form, count, rows, columns, dtype, bias=False):
@@ -386,16 +388,30 @@ def mixture_call(
     form="mxfp4",
     fp8_inputs=False,
     tactic=None,
+    sigmoid=False,
+    shared="",
+    beside=False,
 ):
-    """The router's bias or its rows' sizes keep the logits apart, so no rounding reorders them."""
+    """The router's bias or its rows' sizes keep the logits apart, so no rounding reorders them.
+
+    Experts `beside` an MLP are as Gemma's.
+    """
     x, delta = (torch.randn(2, len(slots or [0]), width) + 1).to(BF16)
-    apart = torch.randperm(choices)[:, None] * 0.5
-    router = ((torch.randn(choices, width) + apart * (not bias)) / width).to(BF16)
+    logits = choices + route.GATE_LOGITS * (shared == "gated")
+    apart = torch.randperm(logits)[:, None] * 0.5
+    router = ((torch.randn(logits, width) + apart * (not bias)) / width).to(BF16)
     routing = router, apart[:, 0].to(BF16) if bias else None, slots and ints(slots)
-    up = expert_weights(form, choices, 2 * inner, width, BF16)
-    down = expert_weights(form, choices, width, inner, BF16)
-    norm = (torch.rand(width) + 0.5).to(BF16), 1e-5
-    args = x, delta, *norm, *routing, count, normalize, *up, *down, 1.5, fp8_inputs
+    rule = route.Rule(count, normalize, shared=shared)
+    if sigmoid:
+        rule = rule._replace(bias=torch.randperm(choices) * 2.0, scale=1.8)
+    up = expert_weights(form, choices + bool(shared), 2 * inner, width, BF16)
+    down = expert_weights(form, choices + bool(shared), width, inner, BF16)
+    gain = router_gain = (torch.rand(width) + 0.5).to(BF16)
+    if beside:
+        delta, router_gain = None, torch.rand(width) * 4
+        rule = rule._replace(gains=torch.randn(choices, dtype=BF16))
+    rest = *up, *down, experts.GELU if beside else 1.5, fp8_inputs
+    args = x, delta, gain, router_gain, 1e-5, *routing, *rule, *rest
     kernel = partial(fused.run_fused_moe, tactic) if tactic else fused.fused_moe_triton
     return Call.of(fused.fused_moe, kernel, *args, tolerance=TOLERANCE[FP8] * fp8_inputs)
 
@@ -418,9 +434,9 @@ def latent_call(*sizes, fp8=False, prompts=False, split=True, columns=1):
     return Call.of(latent.latent_decode, latent.latent_decode_triton, *args)
 
 
-def sigmoid_route_call(*settings):
+def sigmoid_route_call(*settings, shared=""):
     args = latent_cases.route_args(*settings)
-    return Call.of(sigmoid_route.sigmoid_route, sigmoid_route.sigmoid_route_triton, *args)
+    return Call.of(route.route, route.route_triton, *args, None, shared)
 
 
 def add_call():
@@ -486,6 +502,8 @@ _LOW = Grouped(Tile(16, 256, 3), Tile(16, 128, 3))
 _NARROW = Grouped(Tile(32, 128, 3, tma=True), Tile(16, 128, 3, tma=True))
 _HIGH = Grouped(Tile(64, 256, 3, 8, sizes=2), Tile(64, 128, 3))
 _p = partial
+_DEEP = Grouped(Tile(16, 128, 2, depth=256), Tile(16, 128, 2, depth=256, ahead=512))
+_plain_mixture = _p(mixture_call, form="plain")
 _fp8_experts = _p(experts_call, fp8_inputs=True)
 _fp8_mixture = _p(mixture_call, form="block", fp8_inputs=True)
 CASES = {
@@ -531,7 +549,7 @@ CASES = {
     "geglu": _p(geglu_call, None),
     "geglu-group": _p(geglu_call, "group"),
     "soft-cap": soft_cap_call,
-    "scale-choices": scale_choices_call,
+    "add-normed": add_normed_call,
     "decode-512": _p(attention_call, *_DECODES, (8, 1), 512, **_SHARED),
     "decode-256-fp8": _p(attention_call, [1, 1], [70, 3], (2, 1), 256, fp8=True),
     "prefill-512": _p(attention_call, [9], [50], (8, 1), 512),
@@ -576,12 +594,14 @@ CASES = {
     "latent-expand-fp8": _p(project_call, 17, 512, 40, BF16, transposed=True, kind="static"),
     "latent-decode": _p(latent_call, 20, 512, 64, BF16),
     "latent-decode-fp8": _p(latent_call, 20, 512, 64, BF16, fp8=True, split=False),
+    "latent-decode-gluon-drafts": _p(latent_call, 20, 128, 64, F16, columns=4),
     "latent-decode-drafts": _p(latent_call, 6, 24, 12, F32, columns=3),
     "latent-prefill": _p(latent_call, 5, 512, 64, BF16, prompts=True),
+    "latent-prefill-fp8": _p(latent_call, 20, 128, 64, BF16, prompts=True, fp8=True),
     "latent-prefill-float32": _p(latent_call, 3, 24, 12, F32, prompts=True),
     "sigmoid-route": _p(sigmoid_route_call, 256, 8, True, 8, 4, BF16),
     "sigmoid-route-ragged": _p(sigmoid_route_call, 30, 3, False, 3, 2, F32),
-    "sigmoid-route-ungrouped": _p(sigmoid_route_call, 160, 8, True, 1, 1, BF16),
+    "sigmoid-route-ungrouped": _p(sigmoid_route_call, 160, 8, True, 1, 1, BF16, shared="whole"),
     "add-ungated": add_call,
     "delta-decode": _p(delta_call, False, (1, 2), 128, BF16),
     "delta-decode-float32": _p(delta_call, False, (2, 6), 16, F32),
@@ -613,6 +633,7 @@ CASES = {
     "route": _p(route_call, 32, 4, True),
     "route-float16": _p(route_call, 160, 8, True, F16),
     "route-float32": _p(route_call, 128, 8, True, F32),
+    "route-gated": _p(route_call, 40, 4, True, gains=True, shared="gated"),
     "route-all": _p(route_call, 6, 2, False),
     "experts-few": _p(experts_call, Dequantizing(1, 64, 128, 3), "mxfp4", 3),
     "experts-mxfp4": _p(experts_call, Dequantizing(32, 128, 64, 3, sizes=2), "mxfp4", 75),
@@ -635,9 +656,16 @@ CASES = {
     "experts-low-fp8": _p(_fp8_experts, _LOW, "block", 16, 384, 256),
     "experts-low-grouped": _p(_fp8_experts, _LOW, "token", 20, 272, 144, clamped=True),
     "experts-tma-fp8": _p(_fp8_experts, _NARROW, "group", 40, 272, 144),
+    "experts-deep": _p(experts_call, _DEEP, "plain", 7, 200, 136),
+    "experts-deep-fp8": _p(_fp8_experts, _DEEP, "block", 20, 384, 256),
     "experts-high": _p(experts_call, _HIGH, "plain", 75, 200, 136, dtype=F16),
     "experts-high-fp8": _p(_fp8_experts, _HIGH, "block", 75, 384, 256),
     "mixture-gemv": _p(_fp8_mixture, [4, -1], 256, 128, tactic=_GEMV),
+    "mixture-shared": _p(
+        _plain_mixture, [4, -1], 96, 32, sigmoid=True, shared="whole", tactic=_GEMV
+    ),
+    "mixture-gated": _p(_plain_mixture, [*range(15), -1], 96, 32, 24, shared="gated", tactic=_LOW),
+    "mixture-beside": _p(_plain_mixture, [4], 96, 32, beside=True, tactic=_GEMV),
     "mixture-low": _p(mixture_call, [4, 1, -1], 96, 32, form="plain", tactic=_LOW),
     "mixture-low-fp8": _p(_fp8_mixture, [4, 1, 0, -1, -1], 256, 128, tactic=_LOW),
 }

@@ -18,6 +18,7 @@ from tokenjet.checkpoint.weights import (
     load_experts,
     load_gain,
     load_linear,
+    stored_format,
 )
 from tokenjet.core.errors import CheckpointError
 from tokenjet.core.spec import (
@@ -29,6 +30,7 @@ from tokenjet.core.spec import (
     MoESpec,
     NormSpec,
 )
+from tokenjet.kernels.moe.route import GATE_LOGITS
 from tokenjet.layers.attention import Attention
 from tokenjet.layers.gated_attention import GatedAttention
 from tokenjet.layers.linear import Linear
@@ -209,44 +211,59 @@ def _mlp(loader: Loader, layer: str, spec: MLPSpec) -> MLP:
 def _moe(loader: Loader, layer: str, spec: MoESpec) -> MoE:
     stored = (name for name in spec.names if f"{layer}.{name}.{spec.router}.weight" in loader)
     name, count = f"{layer}.{next(stored, spec.names[-1])}".rstrip("."), spec.count
-    scores = Projection(f"{name}.{spec.router}", count, loader.spec.hidden_size)
-    router = load_linear(loader, scores, bias=spec.bias, plain=True)
-
-    experts = f"{name}.experts"
-    names = [f"{experts}.0.{part}" for part in spec.parts]
-    gate, _, down = _gated_parts(loader, names, spec.inner_size, _EXPERTS_ALIGNED)
-    if spec.interleaved or f"{experts}.gate_up_proj" in loader:
-        gate, down = (replace(p, stacked=count, interleaved=spec.interleaved) for p in (gate, down))
-        ups = [replace(gate, name=f"{experts}.gate_up_proj", rows=2 * gate.rows, gated=True)]
-        downs = [replace(down, name=f"{experts}.down_proj")]
-    else:
-        each = [f"{experts}.{expert}" for expert in range(count)]
-        ups = [replace(gate, name=f"{one}.{part}") for one in each for part in spec.parts[:2]]
-        downs = [replace(down, name=f"{one}.{spec.parts[2]}") for one in each]
-    shared = weighs = choice_bias = None
-    if spec.shared_gate:
-        row = replace(scores, name=f"{name}.{spec.shared_gate}", rows=1)
-        weighs = load_linear(loader, row, plain=True).weight.values
-    if spec.shared is not None:
-        shared = SharedExpert(_mlp(loader, name, spec.shared), weighs)
+    scores = [Projection(f"{name}.{spec.router}", count, loader.spec.hidden_size)]
+    gate_row = replace(scores[0], name=f"{name}.{spec.shared_gate}", rows=1)
+    ups, downs = _expert_parts(loader, f"{name}.experts", spec)
+    shared = choice_bias = None
+    if own := _shared_parts(loader, name, spec, ups[0], downs[0]):
+        ups, downs, count = [*ups, *own[:2]], [*downs, own[2]], count + 1
+        scores += [replace(gate_row, outputs=Share(0, GATE_LOGITS))] * bool(spec.shared_gate)
+    elif spec.shared is not None:
+        gate = load_linear(loader, gate_row, plain=True).weight.values if spec.shared_gate else None
+        shared = SharedExpert(_mlp(loader, name, spec.shared), gate)
+    router = load_linear(loader, *scores, bias=spec.bias, plain=True)
     if spec.sigmoid is not None:  # 16 bits would round its differences away
-        choice_bias = torch.empty(count, dtype=torch.float32, device=loader.device)
-        loader.copy(loader.find_plain(f"{scores.name}.e_score_correction_bias", count), choice_bias)
+        choice_bias = torch.empty(spec.count, dtype=torch.float32, device=loader.device)
+        bias_name = f"{scores[0].name}.e_score_correction_bias"
+        loader.copy(loader.find_plain(bias_name, spec.count), choice_bias)
     both = [load_experts(loader, parts, count, spec.bias) for parts in (ups, downs)]
     packed = [isinstance(each.weight, Packed) for each in both]
     if any(packed) != all(packed):
         raise CheckpointError(
-            f"Only some projections of {experts} can stay in 4 or 8 bits. Quantize all of a "
+            f"Only some projections of {name}.experts can stay in 4 or 8 bits. Quantize all of a "
             "layer's experts alike, or none."
         )
-    alone = loader.shard.ranks == 1 and not (shared or spec.sigmoid or any(packed))
-    return MoE(
-        spec,
-        router,
-        both[0],
-        both[1],
-        # With several ranks the norm also sums their parts, and so must run on its own.
-        fuses_norm=loader.device.type == "cuda" and alone,
-        choice_bias=choice_bias,
-        shared=shared,
+    # With several ranks the norm also sums their parts, and so must run on its own.
+    alone = loader.shard.ranks == 1 and not (shared or any(packed))
+    fuses_norm = loader.device.type == "cuda" and alone
+    return MoE(spec, router, both[0], both[1], fuses_norm, spec.swiglu_limit, shared, choice_bias)
+
+
+def _expert_parts(
+    loader: Loader, experts: str, spec: MoESpec
+) -> tuple[list[Projection], list[Projection]]:
+    """The gates and ups of the routed experts, and their downs."""
+    names = [f"{experts}.0.{part}" for part in spec.parts]
+    gate, _, down = _gated_parts(loader, names, spec.inner_size, _EXPERTS_ALIGNED)
+    if spec.interleaved or f"{experts}.gate_up_proj" in loader:
+        stack = partial(replace, stacked=spec.count, interleaved=spec.interleaved)
+        ups = stack(gate, name=f"{experts}.gate_up_proj", rows=2 * gate.rows, gated=True)
+        return [ups], [stack(down, name=f"{experts}.down_proj")]
+    each = [f"{experts}.{expert}" for expert in range(spec.count)]
+    return (
+        [replace(gate, name=f"{one}.{part}") for one in each for part in spec.parts[:2]],
+        [replace(down, name=f"{one}.{spec.parts[2]}") for one in each],
     )
+
+
+def _shared_parts(
+    loader: Loader, name: str, spec: MoESpec, up: Projection, down: Projection
+) -> tuple[Projection, ...]:
+    """The shared expert's gate, up and down, if it can follow routed ones with such parts."""
+    if spec.shared is None or spec.shared.inner_size != spec.inner_size or loader.adapted:
+        return ()
+    names = [f"{name}.{spec.shared.name}.{part}" for part in spec.shared.parts]
+    own = _gated_parts(loader, names, spec.inner_size, _EXPERTS_ALIGNED)
+    first, *others = {stored_format(loader, part) for part in (*own, up, down)}
+    alike = not others and not issubclass(first, Packed) and own[2].inputs == down.inputs
+    return own if alike else ()

@@ -64,12 +64,13 @@ class Loader(TensorFiles):
         device: torch.device,
         to_fp8: bool = False,
         shard: Shard | None = None,
+        adapted: bool = False,  # all that a LoRA adapter may target must stay a `Linear`
         tensors: Iterable[Path | StoredTensor] | None = None,  # in place of the source's
     ) -> None:
         super().__init__(source.weight_files() if tensors is None else tensors)
         self.placed: dict[Hashable, object] = {}
         self._layer_numbers = itertools.count()
-        self.shard = shard or Shard()
+        self.shard, self.adapted = shard or Shard(), adapted
         self.spec, self.dtype, self.device, self.to_fp8 = source.spec, dtype, device, to_fp8
         self._pool = ThreadPoolExecutor(6 if device.type == "cuda" else 2)
         self._jobs: list[Future[None]] = []

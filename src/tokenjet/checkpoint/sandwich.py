@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenjet.checkpoint.loader import Loader
 from tokenjet.checkpoint.weights import load_gain, load_linear
 from tokenjet.core.spec import MoESpec
+from tokenjet.kernels.moe.experts import GELU
 from tokenjet.layers.moe import MoE
 from tokenjet.layers.norm import Norm
 from tokenjet.layers.sandwich import MLPWithExperts, SandwichNorm
@@ -39,7 +40,7 @@ def add_sandwiches(
         closing = last.weight
         if sandwich.experts is not None:
             moe = load_moe(loader, name, sandwich.experts)
-            layer, closing = replace(layer, mlp=_add_experts(loader, name, layer, moe, last)), None
+            layer = replace(layer, mlp=_add_experts(loader, name, layer, moe))
         if spec.layer_input_size:
             layer = _add_input(loader, name, layer, _closing(last, closing))
             closing = _norm(loader, name, "post_per_layer_input_norm").weight
@@ -70,19 +71,19 @@ def _parts(whole: Any) -> dict[str, Any]:
     return {field.name: getattr(whole, field.name) for field in fields(whole)}
 
 
-def _add_experts(loader: Loader, name: str, layer: Layer, moe: MoE, last: Norm) -> MLPWithExperts:
+def _add_experts(loader: Loader, name: str, layer: Layer, moe: MoE) -> MLPWithExperts:
     hidden = loader.spec.hidden_size
     gain = torch.empty(hidden, dtype=torch.float32, device=loader.device)
     stored = loader.find_plain(f"{name}.router.scale", hidden)
     loader.stream(stored, lambda rows, values: gain[rows].copy_(values.float() * hidden**-0.5))
+    gains = loader.tensor(f"{name}.router.per_expert_scale", moe.spec.count)
     return MLPWithExperts(
         **_parts(layer.mlp),
-        moe=moe,
-        router_norm=Norm(gain, last.eps),
-        expert_scales=loader.tensor(f"{name}.router.per_expert_scale", moe.spec.count),
+        moe=replace(moe, limit=GELU, gains=gains),
+        router_norm=Norm(gain, loader.spec.norm.eps),
         experts_norm=_norm(loader, name, "pre_feedforward_layernorm_2"),
-        dense_out_norm=_norm(loader, name, "post_feedforward_layernorm_1"),
-        sum_norm=_closing(last, _norm(loader, name, "post_feedforward_layernorm_2").weight),
+        dense_gain=_norm(loader, name, "post_feedforward_layernorm_1").weight,
+        sparse_gain=_norm(loader, name, "post_feedforward_layernorm_2").weight,
     )
 
 

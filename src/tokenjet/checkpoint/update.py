@@ -30,7 +30,7 @@ class Weights:
 
     def __init__(self, model: Decoder, loader: Loader, max_len: int) -> None:
         self.model, self.max_len, self.placed = model, max_len, dict(loader.placed)
-        self.options = loader.dtype, loader.device, loader.to_fp8, loader.shard
+        self.options = loader.dtype, loader.device, loader.to_fp8, loader.shard, loader.adapted
 
 
 class Update(Loader):

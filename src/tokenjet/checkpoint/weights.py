@@ -32,7 +32,7 @@ def check_split(loader: Loader, out: Projection, rank_counts: list[int]) -> None
         )
 
 
-def _stored_format(loader: Loader, projection: Projection) -> type[WeightFormat]:
+def stored_format(loader: Loader, projection: Projection) -> type[WeightFormat]:
     declared = find_format(loader.spec.format_of(projection.name))
     return declared if declared.holds(loader, projection) else Plain
 
@@ -41,7 +41,7 @@ def _load(
     loader: Loader, projections: Sequence[Projection], experts: int = 0, plain: bool = False
 ) -> WeightFormat:
     """Parts that differ in format are decoded, and so are those that must be `plain`."""
-    formats = [_stored_format(loader, projection) for projection in projections]
+    formats = [stored_format(loader, projection) for projection in projections]
     parts = [stored.find(loader, p) for stored, p in zip(formats, projections, strict=True)]
     kept = len(set(formats)) == 1 and not plain and formats[0].fuses(parts, experts)
     chosen = formats[0] if kept else Plain

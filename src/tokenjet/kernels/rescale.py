@@ -1,4 +1,4 @@
-"""Two small changes in place: a soft cap on logits, and a scale for each expert's weight."""
+"""A soft cap on logits, in place."""
 
 from __future__ import annotations
 
@@ -32,27 +32,3 @@ def _soft_cap(
 def soft_cap_triton(logits: Tensor, cap: float) -> None:
     rows, width = logits.shape
     launch(_soft_cap, (rows, cdiv(width, 2048)), logits, width, logits.stride(0), cap, BLOCK=2048)
-
-
-@custom_op("tokenjet::scale_choices", mutates_args=("weights",))
-def scale_choices(ids: Tensor, weights: Tensor, scales: Tensor) -> None:
-    """Multiply the `weights` that `route` gave by the `scales [experts]` of their `ids`."""
-    weights.mul_(scales[ids.clamp(min=0)])
-
-
-@jit("count")
-def _scale_choices(
-    ids: tl.tensor, weights: tl.tensor, scales: tl.tensor, count: int, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_inputs(PDL)  # first, as in `route`: the experts read its ids as soon as they start
-    let_next_start(PDL)
-    scale = tl.load(scales + tl.maximum(tl.load(ids + i, i < count, 0), 0)).to(tl.float32)
-    tl.store(weights + i, tl.load(weights + i, i < count, 0.0) * scale, i < count)
-
-
-@scale_choices.register_kernel("cuda")
-def scale_choices_triton(ids: Tensor, weights: Tensor, scales: Tensor) -> None:
-    count = ids.numel()
-    launch(_scale_choices, (cdiv(count, 128),), ids, weights, scales, count, BLOCK=128)

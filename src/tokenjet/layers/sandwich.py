@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenjet.kernels.moe.experts import GELU
-from tokenjet.kernels.moe.route import route
-from tokenjet.kernels.rescale import scale_choices
+from tokenjet.kernels.moe.beside import add_normed
 from tokenjet.kernels.sandwich import sandwich_norm
 from tokenjet.layers.mlp import GeluMLP
 from tokenjet.layers.moe import MoE
@@ -29,23 +27,21 @@ class SandwichNorm(Norm):
 
 @dataclass(frozen=True, slots=True)
 class MLPWithExperts(GeluMLP):
-    """Both read the residual and have norms of their own. It returns the norm of their sum."""
+    """Both read the residual, and have norms of their own on both sides."""
 
     moe: MoE
     router_norm: Norm
-    expert_scales: Tensor
     experts_norm: Norm
-    dense_out_norm: Norm
-    sum_norm: SandwichNorm  # closes the experts, and normalizes the sum
+    dense_gain: Tensor  # of the norm on the MLP's output
+    sparse_gain: Tensor
     sum_ranks: Callable[[Tensor], Tensor] | None = None  # for the experts' parts
 
     def __call__(self, norm: Norm, residual: Tensor, delta: Tensor, slots: Tensor | None) -> Tensor:
-        dense = GeluMLP.__call__(self, norm, residual, delta, slots)
-        dense, moe = self.dense_out_norm(dense, None, None).values, self.moe
-        x, scores = self.experts_norm(residual, None, None), self.router_norm(residual, None, None)
-        ids, weights = route(moe.router(scores), slots, moe.spec.per_token, moe.spec.normalize)
-        scale_choices(ids, weights, self.expert_scales)
-        sparse = moe.run_experts(x.values, ids, weights, GELU)
-        if self.sum_ranks is not None:
-            sparse = self.sum_ranks(sparse)
-        return self.sum_norm(dense, sparse, None).values
+        dense, moe = GeluMLP.__call__(self, norm, residual, delta, slots), self.moe
+        if moe.fuses(residual):
+            parts = moe.run_fused(self.experts_norm, self.router_norm, residual, None, slots)
+        else:
+            x = self.experts_norm(residual, None, None).values
+            sparse = moe.run(x, moe.router(self.router_norm(residual, None, None)), slots)
+            parts = (sparse if self.sum_ranks is None else self.sum_ranks(sparse))[:, None]
+        return add_normed(dense, parts, self.dense_gain, self.sparse_gain, norm.eps)

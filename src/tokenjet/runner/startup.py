@@ -139,7 +139,8 @@ def _load(
     on_gpu, to_fp8 = setup.device.type == "cuda", settings.quantization == "fp8"
     shard = Shard() if group is None else Shard(group.rank, group.size)
     drafts, speculator = open_drafter(settings, source), None
-    with Loader(source, setup.dtype, setup.device, to_fp8, shard) as loader, ExitStack() as loading:
+    loader = Loader(source, setup.dtype, setup.device, to_fp8, shard, settings.enable_lora)
+    with loader, ExitStack() as loading:
         model, reduce = build_decoder(loader, setup.max_len), None
         weights = Weights(model, loader, setup.max_len)
         if group is not None:

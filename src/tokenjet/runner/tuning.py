@@ -65,7 +65,8 @@ def tune_model(
     on_gpu = setup.device.type == "cuda"
     with setup.on_device():
         to_fp8 = settings.quantization == "fp8"
-        with Loader(source, setup.dtype, setup.device, to_fp8, shard) as loader:
+        loader = Loader(source, setup.dtype, setup.device, to_fp8, shard, settings.enable_lora)
+        with loader:
             model = build_decoder(loader, 1).abridged()
 
         def run_every_size() -> None:

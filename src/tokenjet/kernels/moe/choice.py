@@ -134,8 +134,8 @@ class Problem:
 
     def best_short(self) -> Gemv | Grouped | Mxfp4Gemv | None:
         """The tactic for `fused_moe`, if the step is short enough for that to be faster."""
-        if len(self.x) > 16 or power_of_two(len(self.x)) * len(self.up) > 4096:
-            return None  # its router has a program for each token and expert
+        if len(self.x) > 16 or power_of_two(len(self.x)) * len(self.up) > 5000:
+            return None  # its router reads each expert's row again for each token
         tactic = self.best()
         if isinstance(tactic, Grouped):
             return tactic if tactic.holds(len(self.x)) else None
