@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -25,7 +25,7 @@ from tokenjet.kernels import (
     sandwich,
     swiglu,
 )
-from tokenjet.kernels.attention import decode, prefill, splits, verify
+from tokenjet.kernels.attention import decode, invariant, prefill, splits, verify
 from tokenjet.kernels.delta import state
 from tokenjet.kernels.delta import verify as recurrent
 from tokenjet.kernels.delta.decode import delta_decode, delta_decode_triton
@@ -41,6 +41,7 @@ from tokenjet.kernels.moe.grouped_gemm import Tile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.kernels.quantize import FP8, emit
 from tokenjet.kernels.sampling import adjust, cutoff, gumbel
+from tokenjet.ops.invariance import invariance
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 # The error allowed in norm: a few roundings to the result's type.
@@ -213,6 +214,21 @@ def verify_call(counts, lengths, heads, size, dtype=BF16, fp8=False, pieces=(), 
     rest = max(counts), heads[0], dtype, pieces, window, window > 0
     args = draft_cases.verify_args(paging, counts, lengths, *rest)
     return Call.of(verify.verify_attention, verify.verify_attention_triton, *args)
+
+
+def streams_call(call, *sizes, **options):
+    """The arguments of another attention op, for the one that serves them all."""
+    args = call(*sizes, **options).args
+    lists = ints([]), None, 1, args[3]
+    if call is verify_call:
+        lists = args[3].flatten(), args[4].flatten(), args[3].shape[1], None
+    ops = invariant.invariant_attention, invariant.invariant_attention_triton
+    return Call.of(*ops, *args[:3], *lists, *args[-7:])
+
+
+def invariant_call(build, *args):
+    call = build(*args)
+    return replace(call, kernel=invariance()(call.kernel))
 
 
 def draft_call(module, name, build, *args):
@@ -586,6 +602,8 @@ CASES = {
     "prefill-gluon-wide": _p(_hopper_call, (2, 1), 256, window=70),
     "prefill-gluon-512": _p(attention_call, [1, 19], [90, 130], (8, 1), 512, tile_rows=64),
     "prefill-gluon-320-fp8": _p(attention_call, [40], [99], (2, 1), 320, fp8=True, tile_rows=64),
+    "streams-prompts": _p(streams_call, attention_call, *_MIXED, (3, 1), 80, window=40, sinks=True),
+    "streams-drafts": _p(streams_call, verify_call, [1, 3, 0], [300, 258, 0], (2, 1), 64, fp8=True),
     "latent-cache": _p(cache_latents_call, 768, 512, 64, BF16),
     "latent-cache-fp8": _p(cache_latents_call, 768, 512, 64, BF16, fp8=True, kind="group"),
     "latent-cache-float32": _p(cache_latents_call, 72, 24, 12, F32, normed=False),
@@ -617,6 +635,7 @@ CASES = {
     ),
     "delta-prefill": _p(delta_call, True, (1, 2), 128, BF16),
     "delta-prefill-float32": _p(delta_call, True, (2, 2), 16, F32),
+    "delta-serial": _p(invariant_call, delta_call, True, (1, 1), 16, F32),
     "copy-blocks": copy_call,
     "sigmoid-gate": _p(gate_call, None),
     "sigmoid-gate-fp8": _p(gate_call, "static"),

@@ -3,9 +3,12 @@
 import random
 
 import pytest
+import torch
 
 from tests import tiny
 from tokenjet import SamplingParams
+from tokenjet.ops.invariance import invariance
+from tokenjet.sampling.scores import score
 
 PROMPT = tiny.prompts(21)[0]
 PARAMS = SamplingParams(max_tokens=14, seed=1, top_p=0.9, logprobs=2, ignore_eos=True)
@@ -67,15 +70,37 @@ def test_it_holds_through_preemption_where_the_default_mode_fails(tmp_path, monk
         assert answers(llm, 3) == alone
 
 
+def test_equal_alternatives_do_not_follow_how_many_the_batch_asks_for():
+    logits = (torch.arange(2003) % 3).float()[None]
+    with invariance():
+        few, many = (score(logits, torch.tensor([0]), count)[0] for count in (3, 20))
+    assert few.token_ids.tolist() == many.token_ids[:, :4].tolist() == [[0, 2, 5, 8]]
+    assert torch.allclose(few.logprobs, logits.double().log_softmax(1)[:, [0, 2, 5, 8]].float())
+
+
+def test_longrope_is_refused_where_a_sequence_would_change_its_angles(tmp_path):
+    rope = dict(rope_type="longrope", short_factor=[1.0] * 6, long_factor=[4.0] * 6)
+    rope = tiny.NEWER["phi3"]["rope_parameters"] | rope
+    model = tiny.plain(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    with pytest.raises(ValueError, match="longrope and a max_model_len above 32"):
+        model.llm(device="cpu", batch_invariant=True)
+    model.llm(device="cpu", batch_invariant=True, max_model_len=32).close()
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "named"),
     [
         ("mixtral", {}, "experts"),
         ("qwen3_5_text", {}, "recurrent layers"),
         (
+            "qwen3_5_text",
+            dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)),
+            "drafts on recurrent layers",
+        ),
+        (
             "llama",
             dict(quantization="fp8", enable_lora=True),
-            "quantized weights, or with enable_lora",
+            "quantized weights on the CPU, or with enable_lora",
         ),
     ],
 )

@@ -104,9 +104,7 @@ class EngineSettings:
         None, "Adapters that the Python API keeps in host memory. Default: max_loras, or 16."
     )
     enforce_eager: bool = setting(False, "Use no CUDA graphs.")
-    batch_invariant: bool = setting(
-        False, "The same bits in any batch, for dense models on the CPU. Or $VLLM_BATCH_INVARIANT."
-    )
+    batch_invariant: bool = setting(False, "The same bits in any batch. Or $VLLM_BATCH_INVARIANT.")
     enable_sleep_mode: bool = setting(False, "Let sleep() give the GPU's memory back.")
     logprobs_mode: str = setting(
         "raw_logprobs", "Or processed_logprobs, raw_logits or processed_logits."

@@ -28,6 +28,7 @@ from tokenjet.kernels.launch import (
 )
 from tokenjet.kernels.swiglu import sigmoid, swiglu
 from tokenjet.ops import custom_op
+from tokenjet.ops.invariance import is_invariant
 
 RANK_UNIT = 16  # the least that tensor cores multiply
 _FEW_TOKENS = 16  # each of so few has programs of its own, which hold B while they wait
@@ -35,6 +36,8 @@ _FEW_TOKENS = 16  # each of so few has programs of its own, which hold B while t
 
 def _tiling(tokens: int) -> tuple[int, int]:
     """The tokens in a tile, and the parts of the inputs: few tokens need many, to fill the card."""
+    if is_invariant():
+        return 32, 8
     return (16, 16) if tokens <= _FEW_TOKENS else (32, 8) if tokens <= 1024 else (64, 2)
 
 
@@ -244,7 +247,7 @@ def _launch_expand(
     (tokens, outputs), rank, gated = out.shape, b.shape[2], out is not y
     sizes = tokens, outputs, parts.shape[2], b.stride(0)
     args = y, out, parts, b, modules, slots, *sizes, gated, len(parts), rank
-    if tokens <= _FEW_TOKENS:
+    if tokens <= _FEW_TOKENS and not is_invariant():
         width = max(4096 // (ranks := power_of_two(rank)), 16)
         launch(_expand_tokens, (cdiv(outputs, width), tokens), *args, BN=width, BR=ranks)
     else:

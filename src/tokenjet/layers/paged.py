@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tokenjet.kernels.attention.decode import decode_attention
+from tokenjet.kernels.attention.invariant import invariant_attention
 from tokenjet.kernels.attention.prefill import prefill_attention
 from tokenjet.kernels.attention.verify import verify_attention
 from tokenjet.kernels.delta.decode import delta_decode
@@ -18,6 +19,7 @@ from tokenjet.kernels.rope_cache import rope_cache
 from tokenjet.layers.attention import Attention
 from tokenjet.layers.delta import DeltaNet
 from tokenjet.layers.latent import LatentAttention
+from tokenjet.ops.invariance import is_invariant
 
 _SHORT_WINDOW = 256  # keys that are not worth splitting
 
@@ -96,6 +98,10 @@ class PagedBatch:
         paging = qkv, cache.pages, cache.tables
         args: tuple[Any, ...]
         terms = out, layer.sinks, out_scale, layer.window, layer.scale, layer.k_scale, layer.v_scale
+        if is_invariant():
+            args = *paging, work.rows, work.decode_lengths, work.columns, work.tiles, *terms
+            invariant_attention(*args)
+            return out
         if work.decode_lengths is not None:
             lists = work.pieces, work.merges, work.prefix
             if 0 < layer.window <= _SHORT_WINDOW:
@@ -127,7 +133,8 @@ class PagedBatch:
         terms = out, layer.interleaved, layer.scale
         if work.decode_lengths is not None:
             rows, lengths = (x.view(-1, work.columns) for x in (work.rows, work.decode_lengths))
-            latent_decode(*inputs, rows, lengths, work.pieces, work.merges, *terms)
+            pieces, merges = (None, None) if is_invariant() else (work.pieces, work.merges)
+            latent_decode(*inputs, rows, lengths, pieces, merges, *terms)
         if work.tiles is not None:
             latent_prefill(*inputs, work.tiles, *terms)
         return out
@@ -142,7 +149,7 @@ class PagedBatch:
             rows, lengths = (x.view(-1, work.columns) for x in (work.rows, work.decode_lengths))
             updates = self.updates[state.first_line // layer.state_lines]
             delta_verify(*shared, rows, lengths, updates, out)
-        elif work.decode_lengths is not None:
+        elif work.decode_lengths is not None and not is_invariant():  # else they are chunks too
             delta_decode(*shared, work.rows, work.decode_lengths, out)
         if self.recurrent is not None:
             delta_prefill(*shared, *self.recurrent, out)

@@ -1,7 +1,8 @@
-"""Make a dense decoder on the CPU give a token the same bits, whatever else is in its step.
+"""Which models can give a token the same bits in any step, and a dense one that does on the CPU.
 
-Libraries choose their order of summing by shape, and round the tail of a loop in another way than
-its body. So every product here has one shape, and all else that rounds takes one token at a time.
+On a GPU the ops see to that, under `ops.invariance`. The CPU's libraries choose their order of
+summing by shape, and round the tail of a loop in another way than its body. So every product here
+has one shape, and all else that rounds takes one token at a time.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from tokenjet.core.errors import SettingError
 from tokenjet.core.settings import EngineSettings
-from tokenjet.core.spec import AttentionSpec, ModelSpec
+from tokenjet.core.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.cpu.matmul import widened_product
 from tokenjet.kernels.geglu import geglu
@@ -32,18 +33,25 @@ from tokenjet.quant.plain import Plain
 _TILE_ROWS = 16
 
 
-def require_invariance(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> None:
-    plain_attention = all(isinstance(layer.mixer, AttentionSpec) for layer in spec.layers)
-    varying = {
-        'a GPU (it needs device="cpu")': device.type != "cpu",
-        "experts": spec.has_experts,
-        "recurrent layers or latent attention": not plain_attention,
-        "per-layer embeddings": spec.layer_input_size,
-        "quantized weights": spec.quantization or settings.quantization,
+def require_invariance(
+    spec: ModelSpec, settings: EngineSettings, device: torch.device, max_len: int
+) -> None:
+    mixers = {type(layer.mixer) for layer in spec.layers}
+    short, drafts = spec.short_context(max_len), settings.speculative_config
+    varying: dict[str, object] = {
         "pooling": spec.pooling,
-        "enable_lora": settings.enable_lora,
         "tensor_parallel_size above 1": settings.tensor_parallel_size > 1,
+        f"longrope and a max_model_len above {short}": short,
+        "drafts on recurrent layers": drafts and DeltaNetSpec in mixers,
     }
+    if device.type == "cpu":
+        varying |= {
+            "experts on the CPU": spec.has_experts,
+            "recurrent layers or latent attention on the CPU": mixers != {AttentionSpec},
+            "per-layer embeddings on the CPU": spec.layer_input_size,
+            "quantized weights on the CPU": spec.quantization or settings.quantization,
+            "enable_lora on the CPU": settings.enable_lora,
+        }
     if found := [name for name, present in varying.items() if present]:
         raise SettingError(
             f"batch_invariant is not supported with {', or with '.join(found)}: an answer's "

@@ -15,6 +15,7 @@ from torch import Tensor
 from tokenjet.ops import keys
 from tokenjet.ops.cache import current_cache
 from tokenjet.ops.contest import Agree, Contest, Rules, TuningResult
+from tokenjet.ops.invariance import is_invariant
 from tokenjet.ops.tactic import Tactic
 from tokenjet.ops.tensors import is_capturing
 from tokenjet.ops.timing import Timers
@@ -22,6 +23,7 @@ from tokenjet.ops.timing import Timers
 Args = tuple[Any, ...]
 
 _MEMO_ENTRIES = 1 << 15
+_INVARIANT = " invariant"  # ends the cache keys of that mode, in which fewer tactics take a call
 _TUNABLES: "weakref.WeakSet[Tunable]" = weakref.WeakSet()
 # Per thread, so that one thread's tuning never stalls another that is serving.
 _OBSERVERS: ContextVar[tuple[Callable[["Tunable", Args], None], ...]] = ContextVar(
@@ -109,10 +111,11 @@ class Tunable:
                 )
             return self._forced
         memo_key: Hashable
+        where = args[self._lead].device, is_invariant()
         if self._key is None:
-            memo_key = (args[self._lead].device, keys.fingerprint(args))
+            memo_key = (*where, keys.fingerprint(args))
         else:
-            memo_key = (args[self._lead].device, self._key(*args), self.bucket(*args))
+            memo_key = (*where, self._key(*args), self.bucket(*args))
         tactic = self._memo.get(memo_key)
         if tactic is None:
             if len(self._memo) >= _MEMO_ENTRIES:
@@ -133,7 +136,7 @@ class Tunable:
         """Returns the line of the cache that holds the winners for calls like this one."""
         call = keys.describe(args, self.dynamic) if self._key is None else self._key(*args)
         device = keys.describe_device(args[self._lead].device)
-        return f"{self.name}|v{self.version}|{device}|{call}"
+        return f"{self.name}|v{self.version}|{device}|{call}" + _INVARIANT * is_invariant()
 
     @contextmanager
     def force(self, name: str) -> Iterator[None]:
@@ -175,7 +178,8 @@ class Tunable:
         return self._by_name[name]
 
     def _resolve(self, args: Args) -> Tactic:
-        winners = current_cache().winners(self.cache_key(*args))
+        cache, key = current_cache(), self.cache_key(*args)
+        winners = cache.winners(key) or cache.winners(key.removesuffix(_INVARIANT))
         if winners:
             bucket = self.bucket(*args)
             nearest = min(winners, key=lambda tuned: (abs(math.log2(tuned / bucket)), -tuned))

@@ -142,7 +142,8 @@ class Adapters:
             if self._copies and slot in self._copying:
                 torch.cuda.current_stream().wait_stream(self._copies)
                 self._copying.clear()
-        return bool(self._row_slots.take(plan.rows).max() >= 0)
+        # Beside adapters a GEMM rounds before its activation, so under invariance it always does.
+        return self._setup.invariant or bool(self._row_slots.take(plan.rows).max() >= 0)
 
     def fill_piece(self, slot: int, adapter: int) -> None:
         """Copy beside a step. Call it after the step's uploads, which would queue behind it."""

@@ -20,7 +20,7 @@ def _tiles_at(key: GraphKey) -> int:
 
 def count_cells(key: GraphKey) -> int:
     tiles = min(key.tokens // TILE + (1 + SNAPSHOTS_PER_CHUNK) * key.sequences, key.tokens)
-    return (_tiles_at(key) + TILE_FIELDS * tiles) * key.prompts
+    return _tiles_at(key) + TILE_FIELDS * tiles
 
 
 def write_lists(cells: Ints, key: GraphKey, plan: StepPlan, offsets: Ints, first: int) -> None:

@@ -21,6 +21,7 @@ from tokenjet.kernels.delta.state import copy_blocks
 from tokenjet.kernels.prepare import prepare_inputs
 from tokenjet.layers.paged import AttentionWork, LayerState, PagedBatch
 from tokenjet.model.decoder import Decoder
+from tokenjet.ops.invariance import invariance
 from tokenjet.runner.adapters import Adapters
 from tokenjet.runner.drafts import Speculator
 from tokenjet.runner.graphs import GraphKey, pad
@@ -113,7 +114,7 @@ class ModelRunner:
         if self._closed:
             raise EngineError("The engine is closed. Start a new one.")
         # Made afresh: a Ctrl-C in the exit of an inference_mode that is kept would leave it on.
-        with torch.inference_mode(), self._on_device:
+        with torch.inference_mode(), self._on_device, invariance(self.setup.invariant):
             if plan.block_copies is not None:
                 self.copy_blocks(plan.block_copies)
             if self.speculator is not None:
@@ -144,7 +145,7 @@ class ModelRunner:
         assert self._forwarded is not None, "sample() follows forward()"
         (plan, output, prompt_scores), self._forwarded = self._forwarded, None
         sampler, slot = self.state.sampler, next(self._downloads)
-        with torch.inference_mode(), self._on_device:
+        with torch.inference_mode(), self._on_device, invariance(self.setup.invariant):
             if self.speculator and plan.num_drafts:
                 self.speculator.verify_deferred(self.view(), plan, output, masks)
             else:

@@ -22,6 +22,7 @@ class Setup:
     max_tokens: int
     block_size: int
     logprobs_mode: str = "raw_logprobs"
+    invariant: bool = False
 
     def on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
@@ -112,4 +113,5 @@ def resolve(source: ModelSource, settings: EngineSettings) -> Setup:
         max_tokens=min(max_tokens, max_seqs * max_len),
         block_size=settings.block_size,
         logprobs_mode=settings.logprobs_mode,
+        invariant=settings.batch_invariant,
     )

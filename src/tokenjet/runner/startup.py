@@ -18,6 +18,7 @@ from tokenjet.core.settings import EngineSettings
 from tokenjet.drafters import Sizes, load_drafter
 from tokenjet.kernels.launch import compiling
 from tokenjet.model.invariant import make_invariant, require_invariance
+from tokenjet.ops.invariance import invariance
 from tokenjet.quant.fp8 import require_fp8
 from tokenjet.runner import warm_up
 from tokenjet.runner.adapters import Adapters, adapter_keys
@@ -46,10 +47,10 @@ def start_runner(
     check_ranks(settings, group)
     setup = resolve(source, settings)
     if settings.batch_invariant:
-        require_invariance(source.spec, settings, setup.device)
+        require_invariance(source.spec, settings, setup.device, setup.max_len)
     with ExitStack() as if_too_large:
         try:
-            with torch.inference_mode(), setup.on_device():
+            with torch.inference_mode(), setup.on_device(), invariance(setup.invariant):
                 runner = _start(source, settings, setup, group, if_too_large)
         except torch.OutOfMemoryError as error:
             problem = ". ".join(str(error).split(". ")[:3])
@@ -82,7 +83,7 @@ def _start(
     runner = _load(source, settings, setup, group)
     if_too_large.callback(runner.close)
     runner.trainer.adopt_weights()
-    if settings.batch_invariant:
+    if settings.batch_invariant and not on_gpu:
         runner.model = make_invariant(runner.model)
     layout, keys = runner.layout, list[GraphKey]()
     if on_gpu and not settings.enforce_eager:

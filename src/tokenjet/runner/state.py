@@ -100,7 +100,7 @@ class DeviceState:
         unit = math.lcm(4, *(group.span for group in layout.groups))
         pages, states = cdiv(setup.max_len, setup.block_size), 1 + SNAPSHOTS_PER_CHUNK
         table_cells = cdiv(max(pages, states * layout.state_blocks), unit) * unit
-        self._recurs = layout.state_blocks > 0
+        self._recurs, self._invariant = layout.state_blocks > 0, setup.invariant
         shape = setup.max_seqs + 1, CELLS + num_groups * table_cells
         self._strides = np.array([table_cells, shape[1], 1], np.int32)  # by group, row and index
         self._padding_row = setup.max_seqs
@@ -193,8 +193,9 @@ class DeviceState:
             for i, divider in enumerate(self._dividers):
                 tiles = list_tiles(offsets, counts, starts, rows, divider.tile_tokens)
                 lists[i, : len(tiles)], lists[i, len(tiles) :] = tiles, 0
-            if self._recurs:
-                recurrent.write_lists(to.recurrent, key, plan, to.offsets, decoding)
+        if self._has_chunks(key):
+            first = 0 if self._invariant else len(division.shares)
+            recurrent.write_lists(to.recurrent, key, plan, to.offsets, first)
         sent = cdiv(spans.writes.start + writes.size, _GRAIN) * _GRAIN
         self._first(sent).copy_(staged.first(sent), non_blocking=True)
 
@@ -234,6 +235,10 @@ class DeviceState:
             )
         return sent, lengths, work
 
+    def _has_chunks(self, key: GraphKey) -> bool:
+        """For recurrent layers. Under invariance, a decode is a chunk of one token."""
+        return self._recurs and (key.prompts or self._invariant)
+
     def _lay_out(self, key: GraphKey) -> Upload[slice]:
         """Each part starts on a 16-byte boundary, or kernels would be compiled twice."""
         count, split = key.sequences, key.decodes >= Decodes.SPLIT
@@ -250,7 +255,7 @@ class DeviceState:
             pieces=cells * max(d.splitter.most_pieces(count) for d in self._dividers) * split,
             merges=cells * count * split,
             tiles=cells * max(d.most_tiles(key) for d in self._dividers) * key.prompts,
-            recurrent=recurrent.count_cells(key) * self._recurs,
+            recurrent=recurrent.count_cells(key) * self._has_chunks(key),
             writes=2 * _MOST_WRITES,
         )
         spans, start = [], 0

@@ -18,6 +18,7 @@ from tokenjet.layers.attention import Attention
 from tokenjet.layers.delta import DeltaNet
 from tokenjet.layers.latent import LatentAttention
 from tokenjet.ops.contest import TuningResult
+from tokenjet.ops.invariance import invariance
 from tokenjet.runner.setup import check_ranks, resolve
 from tokenjet.runner.warm_up import bucket_sizes
 from tokenjet.source import ModelSource
@@ -63,7 +64,7 @@ def tune_model(
     shard = Shard() if group is None else Shard(group.rank, group.size)
     setup = resolve(source, settings)
     on_gpu = setup.device.type == "cuda"
-    with setup.on_device():
+    with setup.on_device(), invariance(setup.invariant):
         to_fp8 = settings.quantization == "fp8"
         loader = Loader(source, setup.dtype, setup.device, to_fp8, shard, settings.enable_lora)
         with loader:

@@ -13,6 +13,7 @@ from tokenjet.core.step import Admission, Ints, StepPlan, TokenMasks
 from tokenjet.kernels.sampling.adjust import adjust_logits
 from tokenjet.kernels.sampling.cutoff import find_cutoffs
 from tokenjet.kernels.sampling.gumbel import sample_tokens
+from tokenjet.ops.invariance import is_invariant
 from tokenjet.sampling.scores import PendingScores, score, send
 from tokenjet.sampling.transfer import Uploader, to_device
 
@@ -165,7 +166,8 @@ class Sampler:
     ) -> None:
         rows, places, masks, biases = adjustments
         # A mask alone rounds nothing, so it needs no float32, which is twice the bytes.
-        dtype, seen = (logits.dtype, None) if biases is None else (torch.float32, self._seen)
+        dtype = logits.dtype if biases is None and not is_invariant() else torch.float32
+        seen = None if biases is None else self._seen
         out = logits.new_empty((len(rows), self._vocab_size), dtype=dtype)
         adjust_logits(logits, out, rows, lengths, places, masks, biases, self._penalties, seen)
         self._sample(out, rows, lengths, tokens, None, seen)

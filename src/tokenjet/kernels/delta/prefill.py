@@ -21,10 +21,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenjet.kernels.delta.reference import advance, gated_norm, log_decay, silu, unit
+from tokenjet.kernels.delta.serial import scan_tokens
 from tokenjet.kernels.delta.state import count_lines, find_lines, locate, locate_matrix, sizes_of
 from tokenjet.kernels.launch import card, cdiv, jit, launch, let_next_start, tl, wait_for_inputs
 from tokenjet.kernels.swiglu import sigmoid
 from tokenjet.ops import custom_op
+from tokenjet.ops.invariance import is_invariant
 
 Ints = NDArray[np.int32]
 
@@ -265,16 +267,23 @@ def delta_prefill_triton(
         _convolve, (len(conv) // size, programs, TILE // 16), x, conv, mixed, *paging, *strides,
         x.stride(0), **shape, BT=16,
     )
-    launch(
-        _solve, (heads, programs), mixed, gates, log_rate, bias, sums, solved, sizes, tiles,
-        gates.stride(0), shape["KEY_HEADS"], heads, size, TILE, precision,
-    )
-    columns = min(size, 32)
-    launch(
-        _scan, (size // columns, heads, chunks), mixed, sums, solved, out, *paging, firsts,
-        *strides, **shape, BT=TILE, BV=columns, PRECISION=precision,
-        num_stages=1 if exact else 3 if card(x).shared_bytes > 128 << 10 else 2,
-    )
+    if is_invariant():
+        columns = min(size, 16)
+        launch(
+            scan_tokens, (size // columns, heads, chunks), mixed, gates, log_rate, bias, out,
+            *paging, firsts, *strides, gates.stride(0), **shape, BV=columns, num_warps=1,
+        )
+    else:
+        launch(
+            _solve, (heads, programs), mixed, gates, log_rate, bias, sums, solved, sizes, tiles,
+            gates.stride(0), shape["KEY_HEADS"], heads, size, TILE, precision,
+        )
+        columns = min(size, 32)
+        launch(
+            _scan, (size // columns, heads, chunks), mixed, sums, solved, out, *paging, firsts,
+            *strides, **shape, BT=TILE, BV=columns, PRECISION=precision,
+            num_stages=1 if exact else 3 if card(x).shared_bytes > 128 << 10 else 2,
+        )
     launch(
         _finish, (heads, programs), x, gain, eps, out, *paging, *strides, x.stride(0), **shape,
         BT=TILE, num_warps=8,

@@ -24,6 +24,7 @@ from tokenjet.kernels.launch import (
 )
 from tokenjet.kernels.quantize import FP8, GROUP, quantize_triton, scale_kind, to_fp8
 from tokenjet.kernels.swiglu import sigmoid
+from tokenjet.ops.invariance import is_invariant
 
 
 @jit()
@@ -340,7 +341,9 @@ class Tiled:
         stages, all_loads = self.stages, blocked and x_scale is not None and self.tokens <= 64
         if all_loads:  # A turn is one block, so it takes more stages to keep the bytes in flight.
             stages = max(min(stages * bk // GROUP, 8), stages)
-        if blocked:
+        if x.dtype != w.dtype and is_invariant():  # each turn's sum is scaled, and so rounded
+            stages, bk = min(cdiv(stages * bk, 64), 8), 64
+        elif blocked:
             bk = min(bk, GROUP)
         span = cdiv(K, self.splits * bk) * bk
         tiles = [None, None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from tokenjet.kernels.launch import card, cdiv, power_of_two
 from tokenjet.kernels.quantize import FP8, GROUP, emit, scale_kind
 from tokenjet.kernels.swiglu import swiglu
 from tokenjet.ops import Tactic, Tunable
+from tokenjet.ops.invariance import is_invariant
 
 BUCKETS = (1, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 
@@ -85,6 +87,8 @@ def _cublas_has_blocks(x: Tensor) -> bool:
 def _cublas_takes(
     x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, *rest: Any
 ) -> bool:
+    if is_invariant():
+        return False
     if x_scale is None or w_scale is None:
         return True
     N, K = w.shape
@@ -100,13 +104,14 @@ def _rowwise_takes(
 ) -> bool:
     aligned = w.shape[0] % 16 == w.shape[1] % 16 == 0
     scaled = x_scale is not None and not is_blocked(x_scale, w, w_scale)
-    return scaled and aligned and dtype == torch.bfloat16
+    return scaled and aligned and dtype == torch.bfloat16 and not is_invariant()
 
 
 def _row_takes(
     x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, *rest: Any
 ) -> bool:
-    return len(x) == 1 and (x_scale is not None or not is_blocked(x_scale, w, w_scale))
+    scaled = x_scale is not None or not is_blocked(x_scale, w, w_scale)
+    return len(x) == 1 and scaled and not is_invariant()
 
 
 def _tile_takes(
@@ -116,6 +121,8 @@ def _tile_takes(
     """Whether `tile` can run this GEMM, and is near enough to its size to be worth timing."""
     (N, K), rows, gpu = w.shape, max(power_of_two(len(x)), 16), card(x)
     if x.dtype == torch.float32 or tile.shared_bytes > gpu.shared_bytes:
+        return False
+    if tile.splits > 1 and is_invariant():  # whole tiles all add K up in one order
         return False
     if tile.tma and not (gpu.has_hopper_features and K * w.element_size() % 16 == 0):
         return False
@@ -162,6 +169,13 @@ TACTICS = [
 _BY_NAME = {tactic.name: tactic for tactic in TACTICS}
 
 
+def _tile_cost(x: Tensor, w: Tensor, tile: Tiled) -> tuple[int, int]:
+    """What the busiest multiprocessor loads. Among equals, a deeper pipeline wins."""
+    bucket = BUCKETS[bisect_left(BUCKETS[:-1], len(x))]
+    programs = cdiv(bucket, tile.tokens) * cdiv(len(w), tile.rows)
+    return cdiv(programs, card(x).multiprocessors) * (tile.tokens + tile.rows), -tile.shared_bytes
+
+
 def _default(*args: Any) -> str:
     """What usually wins on an H100, for shapes that were never tuned."""
     x, w, gated = args[0], args[1], args[6]
@@ -185,6 +199,8 @@ def _default(*args: Any) -> str:
     elif blocked and rows <= 128 and len(w) <= 16 * card(x).multiprocessors:
         wanted.append(Tiled(64, 64, 128, 6, 4, tma=True))  # cuBLAS would leave most SMs idle
     wanted.append("cublas")
+    if is_invariant():
+        wanted += sorted((tile for tile in TILES if tile.tma), key=partial(_tile_cost, x, w))
     if rows <= 128:
         wanted += [Tiled(64, 64, 256, 6, tma=True), Tiled(64, 128, 256, 4, tma=True)]
     wanted += ["rowwise", Tiled(128, 128, 128, 3, tma=True), "any"]

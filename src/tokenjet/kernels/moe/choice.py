@@ -18,6 +18,7 @@ from tokenjet.kernels.moe.gemv import Strip
 from tokenjet.kernels.moe.grouped_gemm import Tile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.ops import Tactic, Tunable
+from tokenjet.ops.invariance import is_invariant
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 Runner = Dequantizing | Gemv | Grouped | Mxfp4Gemv
@@ -74,6 +75,11 @@ class Problem:
         return [w.shape[2] * w.element_size() for w in (self.up, self.down)]
 
     @property
+    def _depths(self) -> tuple[int, int]:
+        """The inputs of both GEMMs, in MXFP4."""
+        return self.x.shape[1], self.up.shape[1] * 8
+
+    @property
     def _suits_gluon(self) -> bool:
         types = self.up.dtype, self.down.dtype, self.x.dtype
         return types == (torch.int16, torch.int16, torch.bfloat16) and card(self.x).capability == 90
@@ -81,6 +87,8 @@ class Problem:
     def takes(self, tactic: Runner) -> bool:
         """Whether `tactic` can run, and is near enough to the load to be worth timing."""
         x, types = self.x, {self.up.dtype, self.down.dtype}
+        if is_invariant() and not self.keeps_order(tactic):
+            return False
         match tactic:
             case Mxfp4Gemv():  # whole rows must fit in shared memory
                 short = max(x.shape[1], self.up.shape[1] * 8) <= 4096
@@ -93,6 +101,15 @@ class Problem:
             case Dequantizing():
                 widens = types != {x.dtype} and not self.fp8_inputs
                 return widens and self._takes_dequantizing(tactic)
+
+    def keeps_order(self, tactic: Runner) -> bool:
+        """Whether `tactic` is of the family that invariance takes, whose tiles all sum alike."""
+        plain = {self.up.dtype, self.down.dtype} == {self.x.dtype}
+        if not isinstance(tactic, Dequantizing):
+            return isinstance(tactic, Grouped)
+        if self._suits_gluon and all(k % 64 == 0 and k > 64 for k in self._depths):
+            return tactic.gluon
+        return plain or (tactic.depth == 64 and not tactic.gluon)  # it scales each turn's sum
 
     def _near(self, tokens: int) -> bool:
         return min(self.load / 2, 64) <= tokens <= max(4 * self.load, 16)
@@ -109,8 +126,8 @@ class Problem:
         if stage * tile.stages > card(x).shared_bytes or x.dtype == torch.float32:
             return False
         if tile.gluon:
-            depths = x.shape[1], up.shape[1] * 8  # both GEMMs take two whole stages or more
-            whole = all(depth % tile.depth == 0 and depth > tile.depth for depth in depths)
+            # Both GEMMs take two whole stages or more.
+            whole = all(depth % tile.depth == 0 and depth > tile.depth for depth in self._depths)
             if not (self._suits_gluon and whole):
                 return False
         if tile.tokens == 1:
@@ -134,6 +151,8 @@ class Problem:
 
     def best_short(self) -> Gemv | Grouped | Mxfp4Gemv | None:
         """The tactic for `fused_moe`, if the step is short enough for that to be faster."""
+        if is_invariant():
+            return None  # it rounds after weighting each expert's output
         if len(self.x) > 16 or power_of_two(len(self.x)) * len(self.up) > 5000:
             return None  # its router reads each expert's row again for each token
         tactic = self.best()
@@ -162,8 +181,9 @@ def tunable(
     runners: list[Runner] = [_GEMV, _WIDE_GEMV]
     runners += [*_FP8] if fp8_inputs else [*_PLAIN, Mxfp4Gemv(), *_DEQUANTIZING]
     small = Tile(32, 128, 2)
+    first = Grouped(small, small) if fp8_inputs else Dequantizing(32, 64, 64, 2)
     tactics = [
-        Tactic("any", Grouped(small, small) if fp8_inputs else Dequantizing(32, 64, 64, 2)),
+        Tactic("any", first, lambda *a: not is_invariant() or Problem.of(*a).keeps_order(first)),
         *(Tactic(str(runner), runner, partial(_takes, runner)) for runner in runners),
     ]
     return Tunable(

@@ -17,6 +17,7 @@ from tokenjet.kernels.packed.gemm import Tile
 from tokenjet.kernels.packed.gemv import Row
 from tokenjet.kernels.packed.layout import Matrix
 from tokenjet.ops import Tactic, Tunable, custom_op
+from tokenjet.ops.invariance import is_invariant
 
 
 def _matrices(*rest: Any) -> tuple[Matrix, Matrix]:
@@ -94,7 +95,7 @@ def _load(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> fl
 
 def _takes(runner: Row | Tile, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> bool:
     up, down = _matrices(*rest)
-    if isinstance(runner, Row) and _load(x, ids, weights, *rest) > 1:
+    if isinstance(runner, Row) and (is_invariant() or _load(x, ids, weights, *rest) > 1):
         return False
     if isinstance(runner, Row) or runner.gluon:
         if up.order is not None or down.order is not None or up.rows % 32:

@@ -16,6 +16,7 @@ from tokenjet.kernels.packed.gemv import Row
 from tokenjet.kernels.packed.layout import Matrix
 from tokenjet.kernels.swiglu import swiglu
 from tokenjet.ops import Tactic, Tunable, custom_op
+from tokenjet.ops.invariance import is_invariant
 
 
 @custom_op("tokenjet::packed_linear")
@@ -102,10 +103,11 @@ def _takes(runner: Runner, x: Tensor, *rest: Any) -> bool:
     """Whether `runner` can run this GEMM, and is near enough to its size to be worth timing."""
     w, tokens = _matrix(*rest[:4]), max(power_of_two(len(x)), 16)
     if isinstance(runner, Row):
-        return len(x) == 1 and runner.takes(x, w)
+        return len(x) == 1 and runner.takes(x, w) and not is_invariant()
     if isinstance(runner, Tile):
         crowded = _programs(runner, x, w) > 8 * card(x).multiprocessors
-        if runner.splits > 1 and (rest[5] or crowded or w.chunks < 2 * runner.splits):
+        short = w.chunks < 2 * runner.splits
+        if runner.splits > 1 and (is_invariant() or rest[5] or crowded or short):
             return False
         return tokens / 8 <= runner.tokens <= tokens and runner.takes(x, w)
     return True
@@ -114,7 +116,7 @@ def _takes(runner: Runner, x: Tensor, *rest: Any) -> bool:
 def _default(x: Tensor, *rest: Any) -> str:
     """What usually wins on an H100, for shapes that were never tuned."""
     w, gpu = _matrix(*rest[:4]), card(x)
-    if len(x) == 1 and (row := Row(128, 4)).takes(x, w):
+    if _takes(row := Row(128, 4), x, *rest):
         return str(row)
     tiles = [tile for tile in TILES if _takes(tile, x, *rest)]
     if not tiles or len(x) > (512 if tiles[0].gluon else 128):
