@@ -32,10 +32,8 @@ def draft_at_will(monkeypatch, stops=1, shorter=1):
     """The policy would stop: on tiny models no drafter with weights pays."""
     rng = random.Random(0)
 
-    def choose(self, sequences, context_tokens):
-        fitting = [
-            n for n in self._limits.lengths if sequences * (1 + n) <= self._limits.most_tokens
-        ]
+    def choose(self, sequences, context_tokens, tokens_run):
+        fitting = [n for n, by_size in self._step_costs.items() if n and sequences < len(by_size)]
         return rng.choice([0] * stops + fitting * shorter + fitting[-1:] * 3 or [0])
 
     monkeypatch.setattr(DraftPolicy, "choose", choose)
@@ -64,6 +62,8 @@ def random_requests(seed, count, most_tokens=30):
         values = {name: rng.choice(choices) for name, choices in chosen.items()}
         values["stop_token_ids"] = list(values["stop_token_ids"])
         values["n"] = values["n"] if values["temperature"] else 1
+        if i % 5 == 4:
+            values["prompt_logprobs"] = 2
         if i % 7 == 6:
             values["allowed_token_ids"] = [1, 2, 3]
         params.append(SamplingParams(seed=i, max_tokens=rng.randint(3, most_tokens), **values))

@@ -8,6 +8,7 @@ from tests import tiny
 from tests.drafters.drafting import CPU, draft_at_will, stats_of
 from tests.drafters.heads import TAPS, Head, MtpHead, residuals
 from tokenjet.drafters.base import Drafts
+from tokenjet.sampling.sampler import Sampler
 
 FORCED = dict(rejection_sample_method="synthetic", synthetic_acceptance_rates=[0.8, 0.5, 0.3])
 
@@ -17,22 +18,31 @@ def guesses_of(model, config, monkeypatch):
 
     They follow chunked prompts, steps without drafts, and every number of accepted ones.
     """
-    guesses, guess = [], Drafts.guess
+    places, guesses, take, guess = [], [], Drafts.take, Sampler.guess
 
-    def spy(drafts, view, column, logits):
-        for i in (drafts.counts > column).nonzero()[:, 0].tolist():
-            place = int(drafts.rows[i]), int(drafts.starts[i])
-            guesses.append((*place, drafts.token_ids[i, 1:column].tolist(), logits[i].clone()))
-        guess(drafts, view, column, logits)
+    def taking(drafts, view, column):
+        taken, starts = take(drafts, view, column), drafts.ends - drafts.token_ids.shape[1]
+        for i in (drafts.counts > column + 1).nonzero()[:, 0].tolist():
+            earlier = drafts.token_ids[i, 1 : column + 1].tolist()
+            places.append((int(drafts.rows[i]), int(starts[i]), earlier))
+        return taken
+
+    def guessing(sampler, logits, rows, *rest):
+        guesses.extend(logits[rows >= 0])
+        guess(sampler, logits, rows, *rest)
 
     draft_at_will(monkeypatch)
-    monkeypatch.setattr(Drafts, "guess", spy)
+    monkeypatch.setattr(Drafts, "take", taking)
+    monkeypatch.setattr(Sampler, "guess", guessing)
     with model.llm(**CPU, max_num_batched_tokens=12, speculative_config=config | FORCED) as llm:
         outputs = tiny.generate(llm, tiny.prompts(1, 27), 24, logprobs=None)
         first, second, third = stats_of(llm).accepted_by_position
     assert first > second > third > 0
     tokens = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
-    return [(tokens[row][: start + 1], *rest) for row, start, *rest in guesses]
+    return [
+        (tokens[row][: start + 1], earlier, logits)
+        for (row, start, earlier), logits in zip(places, guesses, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("speculators", [False, True], ids=["original", "speculators"])
@@ -47,8 +57,7 @@ def test_eagle3_has_the_logits_of_the_reference(tmp_path, monkeypatch, speculato
         config = head.save(tmp_path / "head", taps=None)
     for tokens, earlier, logits in guesses_of(model, config, monkeypatch):
         expected = head.draft_logits(model.oracle, tokens, earlier, taps)
-        torch.testing.assert_close(logits[head.target_ids], expected, atol=1e-4, rtol=0)
-        assert logits.isfinite().sum() == len(expected)
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "glm4_moe", "glm4_moe_lite"])

@@ -15,7 +15,7 @@ from tests.runner.test_runner import interpreted, replays, with_graphs  # noqa: 
 
 METHODS = "ngram", "draft_model", "eagle3"
 HEADS = "eagle3", "mtp"
-SMALL = dict(max_num_seqs=6, max_num_batched_tokens=28, max_model_len=64, block_size=4)
+SMALL = dict(max_num_seqs=6, max_num_batched_tokens=36, max_model_len=64, block_size=4)
 
 
 def both(model, config, requests, monkeypatch=None, **settings):
@@ -53,7 +53,7 @@ def test_any_settings_give_the_tokens_of_plain_decoding(
         num_speculative_tokens=2 + seed % 4
     )
     stats, keys = both(model, config, random_requests(seed, 14), monkeypatch, **SMALL)
-    assert any(key.drafts for key in keys)
+    assert {key.prompts for key in keys if key.drafts} == {False, True}
     assert stats.num_draft_tokens > sum(stats.accepted_by_position)
     assert stats.accepted_by_position[1] or method in HEADS
     assert stats.prefix_cache_hits or family in tiny.HYBRIDS
@@ -119,7 +119,13 @@ def test_the_triton_kernels_verify_drafts_in_graphs(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("family", "method"), [("llama", "draft_model"), ("llama", "eagle3"), ("qwen3_5_text", "ngram")]
+    ("family", "method"),
+    [
+        ("llama", "draft_model"),
+        ("llama", "eagle3"),
+        ("qwen3_5_text", "ngram"),
+        ("glm4_moe_lite", "mtp"),
+    ],
 )
 def test_drafts_change_no_token_on_a_gpu(tmp_path, monkeypatch, family, method):
     draft_at_will(monkeypatch)
@@ -131,5 +137,5 @@ def test_drafts_change_no_token_on_a_gpu(tmp_path, monkeypatch, family, method):
     with model.llm(**settings, speculative_config=config) as llm:
         keys = replays(with_graphs(llm, monkeypatch))
         assert_same_answers(llm.generate(*requests, use_tqdm=False), expected)
-        assert stats_of(llm).accepted_by_position[1] or method == "eagle3"
-    assert any(key.drafts for key in keys)
+        assert stats_of(llm).accepted_by_position[1] or method in HEADS
+    assert {key.prompts for key in keys if key.drafts} == {False, True}

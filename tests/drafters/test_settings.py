@@ -39,7 +39,7 @@ def test_vllms_spellings_are_read_and_survive_a_round_trip(given, method):
         (dict(method="medusa"), "method must be one of .*eagle3"),
         (dict(method="eagle3"), "model must be a folder or a hub id"),
         (dict(method="ngram", model="m"), "model must be left out"),
-        (dict(method="ngram", num_speculative_tokens=16), "from 1 to 15, not 16"),
+        (dict(method="ngram", num_speculative_tokens=16), "from 0 to 15, not 16"),
         (dict(method="ngram", prompt_lookup_min=4, prompt_lookup_max=3), "from 1 to 3, not 4"),
         (dict(method="ngram", parallel_drafting=True), "'parallel_drafting' is not supported"),
         (SYNTHETIC, "3 falling numbers"),

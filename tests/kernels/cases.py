@@ -16,6 +16,7 @@ from tokenjet.kernels import (
     drafts,
     gates,
     geglu,
+    heads,
     ngram,
     prepare,
     quantize,
@@ -247,11 +248,12 @@ def rope_call(heads, size, dtype, norm, cache_dtype=None, turned=None, extras=()
     return Call.of(rope_cache.rope_cache, rope_cache.rope_cache_triton, *args, tolerance=tolerance)
 
 
-def prepare_call():
+def prepare_call(lists=False):
     state = torch.randint(40, (6, 20), dtype=torch.int32)
-    steps = ints([-1, 7, 3, 4, 5, -1, -1]), ints([4, 0, 2, 5]), ints([9, 1, 14, 0])
+    steps = ints([-1, 7, 3, 4, -2 if lists else 5, -1, -1]), ints([4, 0, 2, 5]), ints([9, 1, 14, 0])
     rest = state[:, 0], state[:, 8:].unflatten(1, (2, 6)), torch.randn(40, 72, dtype=BF16), 4
     offsets = ints([0, 1, 2, 5, 5])
+    rest += (torch.full((3, 8), 99, dtype=torch.int32)[:, :7],) * lists
     return Call.of(prepare.prepare_inputs, prepare.prepare_inputs_triton, *steps, offsets, *rest)
 
 
@@ -263,7 +265,7 @@ def write_call():
     return Call.of(prepare.update_state, prepare.update_state_triton, *args)
 
 
-def sample_call(vocab, dtype, in_graph):
+def sample_call(vocab, dtype, in_graph, mapped=False):
     state = torch.randint(-(2**31), 2**31, (6, 8), dtype=torch.int32)
     settings = state[:, 1:5].view(F32)
     settings[:, 0] = torch.tensor([0, 0.7, 1, 2, 1e-6, 1])
@@ -273,6 +275,7 @@ def sample_call(vocab, dtype, in_graph):
     deferred = state[:, 7].copy_(ints([0, 0, 1, 0, 0, 0])) if in_graph else None
     seen = None if in_graph else torch.randint(32003, (6, vocab), dtype=torch.int16)
     rest = settings, state[:, 5:7], deferred, torch.zeros_like(state)[:, 0], seen
+    rest += (torch.randperm(3 * vocab)[:vocab].int(),) * mapped
     return Call.of(
         gumbel.sample_tokens, gumbel.sample_tokens_triton, logits, cutoffs, *places, *rest
     )
@@ -584,6 +587,11 @@ CASES = {
     "verify-whole": _p(verify_call, *_DRAFTED, (8, 1), 64, window=33),
     "place": _p(draft_call, drafts, "place_tokens", draft_cases.place_args, 2),
     "place-behind": _p(draft_call, drafts, "place_tokens", draft_cases.place_args, -1),
+    "column": _p(draft_call, drafts, "take_column", draft_cases.column_args, 1),
+    "shift": _p(draft_call, heads, "shift_features", draft_cases.shift_args, True),
+    "shift-recall": _p(draft_call, heads, "shift_features", draft_cases.shift_args, False),
+    "pairs": _p(draft_call, heads, "join_pairs", draft_cases.pair_args),
+    "record": _p(draft_call, ngram, "record_tokens", draft_cases.record_args),
     "accept": _p(draft_call, drafts, "accept_drafts", draft_cases.accept_args, 30, False),
     "accept-forced": _p(draft_call, drafts, "accept_drafts", draft_cases.accept_args, 30, True),
     "ngram": _p(draft_call, ngram, "match_ngrams", draft_cases.ngram_args, 2, 7),
@@ -641,10 +649,12 @@ CASES = {
     "sigmoid-gate-fp8": _p(gate_call, "static"),
     "add-gated": add_gated_call,
     "prepare": prepare_call,
+    "prepare-lists": _p(prepare_call, True),
     "write": write_call,
     "adjust": _p(adjust_call, 9001, F32),
     "adjust-masks": _p(adjust_call, 9001, BF16),
     "sample": _p(sample_call, 9001, BF16, True),
+    "sample-some-tokens": _p(sample_call, 9001, BF16, True, True),
     "sample-deferred": _p(sample_call, 9001, F32, False),
     "cutoff": _p(cutoff_call, 26000, BF16),
     "cutoff-before-top-p": _p(cutoff_call, 777, BF16, False),

@@ -19,6 +19,35 @@ def place_args(shift):
     return token_ids[:, 1:], ints([4, 0, 5, 2, 1]), ints([9, 3, 0, 14, 0]), shift, *rest
 
 
+def column_args(column):
+    token_ids, state = torch.randint(-2, 9, (2, 130, 4), dtype=torch.int32)
+    ends, counts = torch.randint(4, 99, (130,), dtype=torch.int32), torch.arange(130).int() % 5
+    return token_ids, torch.randperm(130).int(), ends, counts, state[:, 0], column
+
+
+def shift_args(follows):
+    """Two decodes, of which one has padding behind it, and two chunks, of which one is a first."""
+    rows, positions = (
+        ints([2, 2, -1, 0, *[3] * 6, 1, 1, -1]),
+        ints([7, 8, 0, 4, *range(9, 15), 0, 1, 0]),
+    )
+    features = torch.randn(13, 72, dtype=torch.bfloat16) if follows else None
+    state = torch.randn(4, 3, 72, dtype=torch.bfloat16), ints([1, 0, 1, 1]), ints([5, 2, 10, 15])
+    return torch.arange(13).int().where(rows >= 0, -1), rows, positions, features, *state
+
+
+def pair_args():
+    return *torch.randn(2, 5, 72, dtype=torch.bfloat16), *torch.randn(2, 72), 1e-5
+
+
+def record_args():
+    rows, positions = (
+        torch.randint(-1, 4, (2, 130), dtype=torch.int32)[0],
+        torch.randperm(130).int(),
+    )
+    return torch.zeros(4, 140, dtype=torch.int32), positions + 7, rows, positions
+
+
 def accept_args(count, forced):
     """Sequences of every length, of which some are padding, skipped or deferred."""
     token_ids, sampled = torch.randint(2, (2, count, 6), dtype=torch.int32)
@@ -36,9 +65,9 @@ def ngram_args(least, most):
     history = torch.randint(4, (len(starts), 9001), dtype=torch.int32)
     history[5] = 2  # a repetition, whose copy runs past the end
     token_ids = torch.full((len(starts), 5), -1, dtype=torch.int32)
-    token_ids[:, 0] = ints([1, 3, 0, 2, 2, 1, 0, 1, 99, 1])
+    last_tokens = ints([1, 3, 0, 2, 2, 1, 0, 1, 99, 1]).flip(0).repeat_interleave(2)[::2]
     rows, counts = torch.arange(len(starts)).flip(0).int(), ints([5, 5, 3, 5, 5, 5, 5, 5, 5, 1])
-    return token_ids, history, rows, starts, counts, least, most
+    return token_ids, rows, starts + 5, counts, last_tokens, history, least, most
 
 
 def verify_args(paging, counts, lengths, columns, heads, dtype, pieces, window, sinks):

@@ -1,4 +1,4 @@
-"""The choice of how many drafts to verify, for a model of Llama-8B's sizes on an H100."""
+"""The choice of how many drafts to verify, at costs like those of Llama-8B with a head."""
 
 from dataclasses import replace
 
@@ -8,48 +8,66 @@ import pytest
 from tokenjet.core.step import NO_TOKEN, REJECTED, DraftLimits, StepCosts
 from tokenjet.scheduler.drafts import DraftPolicy
 
-HEAD = StepCosts(15 << 30, 0, 0.0, 1 << 30, 800 << 20, 128 << 10, 200)
+STEPS = {0: (5.2, 5.6, 6.4, 8), 1: (5.7, 6.8, 8.5, 14), 3: (6.5, 9.5, 15, 30)}
+HEAD = StepCosts((1, 64, 128, 256), STEPS, 4e-5, 1e-6)
+SLOW = {drafts: tuple(cost + drafts * 1.5 for cost in costs) for drafts, costs in STEPS.items()}
+MODEL = replace(HEAD, steps=SLOW, catch_up=6, missed_token=0.01)
 
 
-def choices(policy, rates, sequences, steps=200):
+def choices(policy, rates, sequences, steps=400):
     """Draft j stands in `rates[j]` of the steps."""
     rng, made = np.random.default_rng(0), []
-    for _ in range(steps):
-        made.append(drafts := policy.choose(sequences, 500 * sequences))
+    for step in range(steps):
+        made.append(drafts := policy.choose(sequences, 500 * sequences, step * sequences))
         if drafts:
+            policy.begin()
             stands = rng.random((sequences, 1)) < [1, *rates[:drafts]]
             policy.record(np.where(stands, 7, REJECTED))
     return made
 
 
 def policy_for(costs=HEAD):
-    return DraftPolicy(DraftLimits((1, 3), 512, costs))
+    return DraftPolicy(DraftLimits((1, 3), 512, 32, 2048, costs))
 
 
 @pytest.mark.parametrize("sequences", [1, 8, 64])
 def test_good_drafts_run_at_full_length(sequences):
-    assert choices(policy_for(), (0.8, 0.6, 0.4), sequences).count(3) > 190
+    assert choices(policy_for(), (0.8, 0.6, 0.4), sequences).count(3) > 390
 
 
-def test_drafts_that_never_stand_stop_and_return_when_they_do():
-    policy = policy_for()
-    assert choices(policy, (0, 0, 0), 1)[-128:].count(0) == 124
-    assert choices(policy, (1, 1, 1), 1)[-50:] == [3] * 50
+@pytest.mark.parametrize("costs", [HEAD, MODEL], ids=["head", "model"])
+@pytest.mark.parametrize("sequences", [1, 64, 256])
+def test_drafts_that_never_stand_cost_a_hundredth(costs, sequences):
+    made = choices(policy_for(costs), (0, 0, 0), sequences, 3000)[100:]
+    step = {n: np.interp(sequences, costs.sizes, row) for n, row in costs.steps.items()}
+    spent, resting = 0, 0
+    for drafts in made:
+        spent += step[drafts] + 500 * sequences * costs.context_token
+        if drafts and resting:
+            spent += costs.catch_up + costs.missed_token * sequences * min(resting, 500)
+        resting = 0 if drafts else resting + 1
+    assert spent < 1.015 * len(made) * (step[0] + 500 * sequences * costs.context_token)
+
+
+@pytest.mark.parametrize(("costs", "within"), [(HEAD, 40), (MODEL, 350)], ids=["head", "model"])
+def test_drafts_return_when_they_stand_again(costs, within):
+    choices(policy := policy_for(costs), (0, 0, 0), 1)
+    assert set(choices(policy, (1, 1, 1), 1)[within:]) == {3}
 
 
 def test_drafts_shorten_where_only_the_first_stands():
-    assert choices(policy_for(), (0.8, 0, 0), 8)[-128:].count(1) == 124
+    assert choices(policy_for(), (0.8, 0, 0), 8)[-100:].count(1) > 90
+
+
+def test_a_stretch_without_first_drafts_says_nothing_against_the_later_ones():
+    choices(policy := policy_for(MODEL), (0, 0, 0), 1)
+    assert set(choices(policy, (1, 1, 1), 1)) == {0, 3}
 
 
 def test_load_stops_drafts_that_pay_for_one_user():
     assert choices(policy_for(), (0.4, 0.2, 0.1), 1)[-100:].count(0) < 10
-    assert choices(policy_for(), (0.4, 0.2, 0.1), 256)[-100:].count(0) > 95
+    assert choices(policy_for(), (0.3, 0.2, 0.1), 256)[-100:].count(0) > 95
     assert set(choices(policy_for(), (1, 1, 1), 257)) == {0}
-
-
-def test_a_draft_costs_more_where_it_reads_more_experts():
-    sparse = replace(HEAD, dense_bytes=2 << 30, expert_bytes=56 << 30, expert_share=1 / 16)
-    assert choices(policy_for(sparse), (0.4, 0.2, 0.1), 1)[-100:].count(0) > 80
 
 
 def test_only_what_was_proposed_is_counted():

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.scheduler import simulator
 from tests.scheduler.simulator import SimulatedRunner, least_blocks, make_limits
 from tokenjet.core.messages import Request
 from tokenjet.core.params import SamplingParams
+from tokenjet.core.step import DraftLimits, StepCosts
 from tokenjet.scheduler import Scheduler
 
 
@@ -105,8 +107,14 @@ def random_limits(rng):
     return make_limits(max_len, rng.choice([1, 3, 12, 12]), step_tokens, size, blocks, windows)
 
 
+def with_drafts(limits, most):
+    """They may be in steps with prompts too."""
+    tokens, costs = limits.max_num_batched_tokens, StepCosts((1,), {0: (1,), most: (1,)}, 0, 0)
+    return replace(limits, drafts=DraftLimits((most,), tokens, 8, tokens, costs))
+
+
 @pytest.mark.parametrize(("first_seed", "headroom"), [(0, 0), (100, 0), (200, 4), (300, 64)])
-@pytest.mark.parametrize("drafts", [(0,), (0, 0, 1, 3, 3, 7)], ids=["plain", "drafts"])
+@pytest.mark.parametrize("drafts", [(0,), (0, 0, 1, 3, 7, 7)], ids=["plain", "drafts"])
 def test_any_traffic_gets_the_right_tokens_and_leaks_no_block(
     first_seed, headroom, drafts, monkeypatch
 ):
@@ -116,7 +124,7 @@ def test_any_traffic_gets_the_right_tokens_and_leaks_no_block(
     preemptions = hits = 0
     for seed in range(first_seed, first_seed + 30):
         rng = random.Random(seed)
-        limits = random_limits(rng)
+        limits = with_drafts(random_limits(rng), 7)
         driver = Driver(limits, rng.random() < 0.85, partial(rng.choice, drafts))
         max_len = limits.max_model_len
         for _ in range(16):
@@ -299,6 +307,16 @@ def test_drafts_that_stand_save_steps_and_share_the_budget():
     assert driver.runner.plans[1].counts.tolist() == [3] * 4
     assert len(driver.runner.plans) < 65
     assert driver.scheduler.stats().generation_tokens == 400
+
+
+@pytest.mark.parametrize(("length", "counts"), [(8, [4, 4, 8]), (25, [1, 1, 25])])
+def test_a_step_with_a_prompt_has_drafts_if_they_fit(length, counts):
+    driver = Driver(with_drafts(make_limits(), 3), num_drafts=lambda: 3)
+    for prompt in ([1], [2], [3] * length):
+        driver.add(prompt, 20)
+        driver.step()
+    driver.drain()
+    assert driver.runner.plans[2].counts.tolist() == counts
 
 
 def test_the_plan_names_the_prefix_that_saves_the_most_reads(monkeypatch):

@@ -23,7 +23,7 @@ _IGNORED = (
 @dataclass(frozen=True, slots=True)
 class SpeculativeConfig:
     method: str
-    num_speculative_tokens: int
+    num_speculative_tokens: int  # 0 turns drafts off
     model: str | None = None  # a hub id or a folder
     revision: str | None = None
     prompt_lookup_min: int = 2
@@ -50,6 +50,8 @@ class SpeculativeConfig:
         if values.get("model") in ("ngram", "[ngram]"):
             values.setdefault("method", "ngram")
             del values["model"]
+        if values == {"num_speculative_tokens": 0}:
+            values["method"] = "mtp"
         named = "eagle3" in str(values.get("model")).lower()
         values.setdefault("method", "eagle3" if named else "draft_model")
         least, most = values.get("prompt_lookup_min"), values.get("prompt_lookup_max")
@@ -64,7 +66,7 @@ class SpeculativeConfig:
         if str(self.method).endswith("_mtp"):  # vLLM has a name for each family's
             check.store("method", "mtp")
         check.choice("method", _METHODS)
-        check.integer("num_speculative_tokens", 1, MOST_DRAFTS)
+        check.integer("num_speculative_tokens", 0, MOST_DRAFTS)
         if isinstance(self.model, os.PathLike):
             check.store("model", os.fsdecode(self.model))
         if self.method in ("ngram", "mtp"):

@@ -33,23 +33,26 @@ class CacheGroup:
 
 @dataclass(frozen=True, slots=True)
 class StepCosts:
-    """What a step's time depends on, with the time to read a byte as the unit."""
+    """How long steps take, with the time to read a byte as the unit."""
 
-    dense_bytes: int
-    expert_bytes: int
-    expert_share: float  # of those, what one token reads
-    launch_bytes: int
-    drafter_bytes: int  # for each draft
-    kv_bytes_per_token: int
-    ridge_tokens: int  # multiplying the weights by so many takes as long as reading them
-    state_bytes: int = 0  # of a sequence's recurrent state
+    sizes: tuple[int, ...]  # numbers of decoding sequences
+    steps: dict[int, tuple[float, ...]]  # by number of drafts, for each size, without context
+    context_token: float
+    drafted_context_token: float  # more, for each draft
+    # Before drafts start again, for a drafter that rests without them: once, and for each token.
+    catch_up: float = 0
+    missed_token: float = 0
 
 
 @dataclass(frozen=True, slots=True)
 class DraftLimits:
-    lengths: tuple[int, ...]  # the numbers of drafts that a step may have
+    lengths: tuple[int, ...]  # the numbers of drafts that a step may have, rising
     most_tokens: int  # in such a step, if every entry has that many
+    # A step with prompts has the longest drafts or none, and with them at most these sizes.
+    most_mixed_sequences: int
+    most_mixed_tokens: int
     costs: StepCosts
+    probe_share: float = 0.01  # of the time: for longer drafts than pay, to notice when they do
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,13 +117,23 @@ class StepPlan:
     # every group of full attention. That is a multiple of block_size, and less than their starts.
     shares: NDArray[np.bool_] | None = None
     shared_tokens: int = 0
-    num_drafts: int = 0  # above 0: all entries are decodes, with at most so many drafts each
+    num_drafts: int = 0  # the most that a decode has
+    num_chunks: int = 0  # with drafts: the entries at the end that run several tokens of a prompt
     # For recurrent layers. [n, 2]: blocks to copy before the step, each with its target.
     block_copies: Ints | None = None
     # [n, 3]: a row that runs several tokens, a length that it reaches on the way, and the index in
     # its table of the blocks that are to keep its state at that length.
     snapshots: Ints | None = None
     adapter_fill: Ints | None = None  # a slot, and the adapter of which it gets the next piece
+
+    @property
+    def spans(self) -> Ints:
+        """The places that each entry takes in the batch. With drafts, all but chunks are alike."""
+        if not self.num_drafts:
+            return self.counts
+        spans = self.counts.copy()
+        spans[: len(spans) - self.num_chunks] = 1 + self.num_drafts
+        return spans
 
 
 @dataclass(frozen=True, slots=True)

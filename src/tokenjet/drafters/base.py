@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch import Tensor
 
 from tokenjet.core.spec import ModelSpec
-from tokenjet.core.step import Admission
-from tokenjet.kernels.drafts import place_tokens
+from tokenjet.core.step import StepPlan
+from tokenjet.kernels.drafts import place_tokens, take_column
 from tokenjet.layers.mixer import Mixer
 from tokenjet.layers.paged import AttentionWork, LayerCache, LayerState, PagedBatch
 from tokenjet.model.decoder import Decoder
@@ -19,18 +19,18 @@ M = TypeVar("M", bound=Mixer)
 
 
 class Sizes(NamedTuple):
-    rows: int  # with the one for padding
+    rows: int
     max_len: int
+    max_tokens: int  # in a step
+    block_size: int
     columns: int  # a token and the most drafts
 
 
 class Placed(NamedTuple):
-    """Tokens that are ready for a model. Padding has the row -1 and the length 0."""
+    """Tokens that are ready for a model."""
 
     found: Tensor  # their embeddings
     batch: PagedBatch
-    rows: Tensor
-    lengths: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,62 +50,70 @@ class StepView:
         found, positions, slots, rows, lengths = place_tokens(
             token_ids, rows, starts, shift, self.tables, embeddings, self.block_size
         )
-        columns = token_ids.shape[1]
-        work = [replace(w, rows=rows, decode_lengths=lengths, columns=columns) for w in self.work]
-        batch = PagedBatch(work, self.caches, positions, slots[:, : len(rows)].unbind())
-        return Placed(found, batch, rows, lengths)
-
-
-class Drafts(NamedTuple):
-    """By sequence. Its last token stands at `starts`, and it has room for `counts` in all."""
-
-    token_ids: Tensor  # [sequences, columns]: that token, and -1 for each draft to come
-    rows: Tensor
-    starts: Tensor
-    counts: Tensor
-
-    def place(self, view: StepView, column: int, embeddings: Tensor, shift: int = 0) -> Placed:
-        token_ids = self.token_ids[:, column : column + 1]
-        return view.place(token_ids, self.rows, self.starts, column + shift, embeddings)
-
-    def guess(self, view: StepView, column: int, logits: Tensor) -> None:
-        """Sample a column with the noise that the target will use, so that they agree more."""
-        rows = self.rows.where(self.counts > column, -1)
-        self.token_ids[:, column] = view.sampler.guess(logits, rows, self.starts + column)
+        work = [
+            replace(each, rows=rows, decode_lengths=lengths, tiles=None, columns=token_ids.shape[1])
+            for each in self.work
+        ]
+        group_slots = slots[:, : len(rows)].unbind()
+        return Placed(found, PagedBatch(work, self.caches, positions, group_slots))
 
 
 class Tokens(NamedTuple):
-    """What the target has just run, by token. Padding has the id -1 and the last row."""
+    """Padding has the id -1 and the row -1."""
 
     ids: Tensor
     rows: Tensor
-    batch: PagedBatch
-    states: Tensor | None  # its final hidden states, or the residuals at `taps` side by side
+    positions: Tensor
+
+
+class Drafts(NamedTuple):
+    """By sequence: its last token, and room for its drafts. Those are `counts` in all.
+
+    They begin as -1, which stands for the token that the row has sampled last. So a guess is in
+    place once it is sampled, and need only be written down if another follows.
+    """
+
+    token_ids: Tensor  # [sequences, columns]
+    rows: Tensor
+    ends: Tensor  # its length with all columns
+    counts: Tensor
+
+    def take(self, view: StepView, column: int) -> tuple[Tokens, Tensor]:
+        """The tokens of a column that a draft is to follow, and the positions of those drafts."""
+        *tokens, nexts = take_column(*self, view.sampler.last_tokens, column)
+        return Tokens(*tokens), nexts
 
 
 class Drafter(ABC):
     """Every step calls `follow`, and one with drafts begins with `propose`.
 
     Neither may wait for the host, or index a tensor by a value that a kernel wrote: while kernels
-    are only being compiled, those are garbage.
+    are only being compiled, those are garbage. A drafter with weights samples with the noise that
+    the target will use, so that they agree more.
     """
 
     mixers: tuple[Mixer, ...] = ()  # its layers that need pages, each made by `beside`
     taps: tuple[int, ...] = ()  # the target's layers whose incoming residuals it reads
     reads_hidden = False
+    rests = False  # its weights run only for drafts, so they must catch up when those start
 
     def weights(self, target: Decoder) -> object:
         """The layers that it runs for each draft."""
         return ()
 
-    def admit(self, admission: Admission) -> None:  # noqa: B027
-        """A request takes over a row. Its cached prefix will not be followed."""
+    def warm_up(self, view: StepView, sizes: Sequence[int]) -> None:  # noqa: B027
+        """Launch what only `prepare` does, for these numbers of tokens."""
+
+    @abstractmethod
+    def prepare(self, view: StepView, plan: StepPlan) -> None:
+        """Before a step's upload, and in no graph. A cached prefix will not be followed."""
 
     @abstractmethod
     def propose(self, view: StepView, drafts: Drafts) -> None: ...
 
     @abstractmethod
-    def follow(self, view: StepView, tokens: Tokens) -> None: ...
+    def follow(self, view: StepView, tokens: Tokens, states: Tensor) -> None:
+        """The target has run these. `states` are the residuals at `taps`, or its hidden states."""
 
 
 def beside(mixer: M, target: ModelSpec) -> M:

@@ -1,7 +1,5 @@
 """Drafts from an EAGLE-3 head: one layer of Llama's over three of the target's residuals."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -11,6 +9,7 @@ from tokenjet.core.errors import CheckpointError
 from tokenjet.core.spec import AttentionSpec, MLPSpec, ModelSpec
 from tokenjet.drafters.base import Placed, Sizes, StepView, beside
 from tokenjet.drafters.head import Head
+from tokenjet.kernels.heads import join_pairs
 from tokenjet.layers.attention import Attention
 from tokenjet.layers.mlp import MLP
 from tokenjet.layers.norm import Norm
@@ -41,15 +40,14 @@ class Eagle3(Head):
         self._fc = load_linear(
             loader, Projection(f"{top}fc", width, tapped), bias=f"{top}fc.bias" in loader
         )
-        self._token_norm = norm(f"{name}.input_layernorm")
-        self._feature_norm = norm(f"{name}.hidden_norm")
+        self._gains = norm(f"{name}.input_layernorm").weight, norm(f"{name}.hidden_norm").weight
         self._mlp_norm, self._norm = norm(f"{name}.post_attention_layernorm"), norm(f"{top}norm")
         attention = _load_attention(loader, f"{name}.self_attn", layer.mixer, sizes.max_len)
         self._attention = beside(attention, target)
         self.mixers = (self._attention,)
         self._mlp = _load_mlp(loader, f"{name}.mlp", layer.mlp)
         self._lm_head = load_linear(loader, Projection("lm_head", head.vocab_size, width))
-        self._target_ids = _load_target_ids(loader, f"{top}d2t", head.vocab_size)
+        self.token_ids = _load_target_ids(loader, f"{top}d2t", head.vocab_size)
         if (table := f"{top}embed_tokens.weight") in loader or width != target.hidden_size:
             self.embeddings = loader.tensor(table, spec.vocab_size, width)
         loader.refuse_unused((*_SPARES, *spec.spares))
@@ -62,20 +60,17 @@ class Eagle3(Head):
         return self._fc(normed or Activation(states))
 
     def mix(self, pairs: Placed, features: Tensor) -> tuple[Tensor, Tensor]:
-        layer, normed = self._attention, self._feature_norm(features, None, None).values
-        joined = torch.cat((self._token_norm(pairs.found, None, None).values, normed), dim=1)
+        layer, eps = self._attention, self._norm.eps
+        joined = join_pairs(pairs.found, features, *self._gains, eps)
         mixed = pairs.batch.attend(layer, layer.qkv(Activation(joined)), None)
-        return normed if self._head.norm_before_residual else features, mixed
+        return joined.chunk(2, 1)[1] if self._head.norm_before_residual else features, mixed
 
     def finish(
         self, view: StepView, pairs: Placed, residual: Tensor, mixed: Tensor
     ) -> tuple[Tensor, Tensor]:
-        delta = self._mlp(self._mlp_norm, residual, self._attention.out(Activation(mixed)), None)
-        logits = self._lm_head(self._norm(residual, delta, self._lm_head))
-        if self._target_ids is not None:
-            every = logits.new_full((len(logits), view.target.spec.vocab_size), -math.inf)
-            logits = every.index_copy_(1, self._target_ids, logits)
-        return residual, logits
+        residual, attended = residual.contiguous(), self._attention.out(Activation(mixed))
+        delta = self._mlp(self._mlp_norm, residual, attended, None)
+        return residual, self._lm_head(self._norm(residual, delta, self._lm_head))
 
 
 def _load_attention(loader: Loader, name: str, spec: AttentionSpec, max_len: int) -> Attention:
@@ -117,4 +112,4 @@ def _load_target_ids(loader: Loader, name: str, count: int) -> Tensor | None:
             f"The EAGLE-3 head's d2t does not lead to {count:,} different tokens of the model's "
             f"{vocab_size:,}. Use a head that was trained for this model."
         )
-    return ids.to(loader.device)
+    return ids.to(loader.device, torch.int32)

@@ -11,22 +11,24 @@ import torch
 from torch import Tensor
 
 from tokenjet.checkpoint import Loader
-from tokenjet.core.step import Admission
+from tokenjet.core.step import StepPlan
 from tokenjet.drafters.base import Drafter, Drafts, Placed, Sizes, StepView, Tokens
+from tokenjet.kernels.heads import shift_features
 
 
 class Head(Drafter):
     embeddings: Tensor | None = None  # None: it shares the target's
+    token_ids: Tensor | None = None  # of its logits. None: all of the target's
 
     def __init__(self, loader: Loader, sizes: Sizes) -> None:
         # Each row's last features, at their position modulo the columns: a step's last token may
         # turn out to be any of its columns. They wait here for the token that follows them.
         self._recent = loader.empty(sizes.rows, sizes.columns, loader.spec.hidden_size).zero_()
-        self._has_recent = torch.zeros(sizes.rows, dtype=torch.bool, device=loader.device)
+        self._has_recent = torch.zeros(sizes.rows, dtype=torch.int32, device=loader.device)
 
     @abstractmethod
     def read(self, states: Tensor) -> Tensor:
-        """The features of the target's `Tokens.states`."""
+        """The features of the states that `follow` gets."""
 
     @abstractmethod
     def mix(self, pairs: Placed, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,41 +38,38 @@ class Head(Drafter):
     def finish(
         self, view: StepView, pairs: Placed, residual: Tensor, mixed: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The next features, and logits over the target's vocabulary."""
+        """The next features, and the logits."""
 
-    def admit(self, admission: Admission) -> None:
-        self._has_recent[admission.row].zero_()
+    def prepare(self, view: StepView, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self._has_recent[admission.row].zero_()
 
     def propose(self, view: StepView, drafts: Drafts) -> None:
-        features = self._recent[drafts.rows, (drafts.starts - 1) % self._recent.shape[1]]
         for column in range(drafts.token_ids.shape[1] - 1):
-            pairs = self._embed(view, drafts.place(view, column, self._table(view), shift=-1))
+            tokens, nexts = drafts.take(view, column)
+            if not column:
+                features, _ = self._shift(view, tokens, None)
+            pairs = self._place(view, tokens)
             features, logits = self.finish(view, pairs, *self.mix(pairs, features))
-            drafts.guess(view, column + 1, logits)
+            view.sampler.guess(logits, tokens.rows, nexts, self.token_ids)
 
-    def follow(self, view: StepView, tokens: Tokens) -> None:
+    def follow(self, view: StepView, tokens: Tokens, states: Tensor) -> None:
         """One layer's keys and values depend only on its input, so nothing attends here."""
-        assert tokens.states is not None
-        rows, positions, columns = tokens.rows.long(), tokens.batch.positions, self._recent.shape[1]
-        features = self.read(tokens.states)
-        chained = (rows == rows.roll(1)) & (positions > positions.roll(1))
-        before = features.roll(1, 0)
-        before = before.where(chained[:, None], self._recent[rows, (positions - 1) % columns])
         # Behind a cached prefix, the last pair stays as the request that cached it left it.
-        token_ids = tokens.ids.where(chained | self._has_recent[rows], -1)[:, None]
-        pairs = view.place(token_ids, tokens.rows, positions, -1, self._table(view))
-        idle = [replace(work, decode_lengths=None, tiles=None) for work in view.work]
-        self.mix(self._embed(view, pairs._replace(batch=replace(pairs.batch, work=idle))), before)
+        before, ids = self._shift(view, tokens, self.read(states))
+        found, batch = self._place(view, tokens._replace(ids=ids))
+        idle = [replace(work, decode_lengths=None) for work in batch.work]
+        self.mix(Placed(found, replace(batch, work=idle)), before)
 
-        last = rows.where(positions + columns >= view.row_lengths[rows], len(self._recent) - 1)
-        self._recent[last, positions % columns] = features
-        self._has_recent.index_fill_(0, rows, True)
+    def _shift(
+        self, view: StepView, tokens: Tokens, features: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return shift_features(*tokens, features, self._recent, self._has_recent, view.row_lengths)
 
-    def _table(self, view: StepView) -> Tensor:
-        return view.target.embeddings if self.embeddings is None else self.embeddings
-
-    def _embed(self, view: StepView, pairs: Placed) -> Placed:
+    def _place(self, view: StepView, tokens: Tokens) -> Placed:
+        where = tokens.ids[:, None], tokens.rows, tokens.positions, -1
         if self.embeddings is not None:
-            return pairs
-        found = view.target.embed(pairs.found)  # some targets put more inputs beside the residual
-        return pairs._replace(found=found[:, : self._recent.shape[2]].contiguous())
+            return view.place(*where, self.embeddings)
+        found, batch = view.place(*where, view.target.embeddings)
+        embedded = view.target.embed(found)  # some targets put more inputs beside the residual
+        return Placed(embedded[:, : self._recent.shape[2]].contiguous(), batch)

@@ -7,7 +7,6 @@ embeddings and its last projection.
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tokenjet.checkpoint import Loader
@@ -17,6 +16,7 @@ from tokenjet.core.errors import SettingError
 from tokenjet.core.spec import DeltaNetSpec
 from tokenjet.drafters.base import Placed, Sizes, StepView, beside
 from tokenjet.drafters.head import Head
+from tokenjet.kernels.heads import join_pairs
 from tokenjet.layers.norm import Norm
 from tokenjet.model.decoder import Decoder
 from tokenjet.quant.format import Activation
@@ -61,11 +61,11 @@ class Mtp(Head):
         self.mixers = (self._layer.mixer,)
         self._projection = load_linear(loader, Projection(names.projection, width, 2 * width))
 
-        def norm(name: str) -> Norm:
-            return Norm(load_gain(loader, name, width, spec.norm.offset), spec.norm.eps)
+        def gain(name: str) -> Tensor:
+            return load_gain(loader, name, width, spec.norm.offset)
 
-        self._token_norm, self._feature_norm = norm(names.token_norm), norm(names.feature_norm)
-        self._norm = norm(names.norm)
+        self._gains = gain(names.token_norm), gain(names.feature_norm)
+        self._norm = Norm(gain(names.norm), spec.norm.eps)
 
     def weights(self, target: Decoder) -> object:
         return self._layer, self._projection, target.lm_head
@@ -74,8 +74,8 @@ class Mtp(Head):
         return states
 
     def mix(self, pairs: Placed, features: Tensor) -> tuple[Tensor, Tensor]:
-        halves = self._token_norm(pairs.found, None, None), self._feature_norm(features, None, None)
-        residual = self._projection(Activation(torch.cat([x.values for x in halves], dim=1)))
+        joined = join_pairs(pairs.found, features, *self._gains, self._norm.eps)
+        residual = self._projection(Activation(joined))
         return residual, self._layer.mix(residual, None, pairs.batch)
 
     def finish(

@@ -1,4 +1,4 @@
-"""Before and after a step with drafts: lay its tokens out, and keep those that stand.
+"""Around a step with drafts: lay out a drafter's inputs, and keep the drafts that stand.
 
 Each sequence has the same number of columns: its last token, and then its drafts.
 """
@@ -13,6 +13,58 @@ from tokenjet.kernels.launch import cdiv, jit, launch, power_of_two, tl
 from tokenjet.ops import custom_op
 
 Placed = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+@custom_op("tokenjet::take_column", mutates_args=("token_ids",))
+def take_column(
+    token_ids: Tensor, rows: Tensor, ends: Tensor, counts: Tensor, last_tokens: Tensor, column: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Write each row's last token to this column, if a draft is to follow it.
+
+    Sequence i uses `counts[i]` of its columns, which all end at the length `ends[i]`. Returns the
+    tokens and their rows, both -1 for the other sequences, their positions, and the next positions.
+    """
+    wanted, positions = counts > column + 1, ends - token_ids.shape[1] + column
+    ids = last_tokens[rows].where(wanted, -1)
+    token_ids[:, column] = ids.where(wanted, token_ids[:, column])
+    return ids, rows.where(wanted, -1), positions, positions + 1
+
+
+@take_column.register_fake
+def _(
+    token_ids: Tensor, rows: Tensor, ends: Tensor, counts: Tensor, last_tokens: Tensor, column: int
+) -> tuple[Tensor, ...]:
+    return tuple(torch.empty_like(rows) for _ in range(4))
+
+
+@jit("column", "columns", "count", "stride")
+def _take_column(
+    token_ids: tl.tensor, rows: tl.tensor, ends: tl.tensor, counts: tl.tensor,
+    last_tokens: tl.tensor, ids: tl.tensor, own_rows: tl.tensor, positions: tl.tensor,
+    nexts: tl.tensor, column: int, columns: int, count: int, stride: int, BLOCK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    wanted = tl.load(counts + i, i < count, 0) > column + 1
+    row, position = tl.load(rows + i, wanted, -1), tl.load(ends + i, i < count) - columns + column
+    token = tl.load(last_tokens + row * stride, wanted, -1)
+    tl.store(token_ids + i * columns + column, token, wanted)
+    tl.store(ids + i, token, i < count)
+    tl.store(own_rows + i, row, i < count)
+    tl.store(positions + i, position, i < count)
+    tl.store(nexts + i, position + 1, i < count)
+
+
+@take_column.register_kernel("cuda")
+def take_column_triton(
+    token_ids: Tensor, rows: Tensor, ends: Tensor, counts: Tensor, last_tokens: Tensor, column: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ids, own_rows, positions, nexts = (torch.empty_like(rows) for _ in range(4))
+    launch(
+        _take_column, (cdiv(len(rows), 128),), token_ids, rows, ends, counts, last_tokens, ids,
+        own_rows, positions, nexts, column, token_ids.shape[1], len(rows), last_tokens.stride(0),
+        BLOCK=128,
+    )
+    return ids, own_rows, positions, nexts
 
 
 def _empty_inputs(token_ids: Tensor, tables: Tensor, embeddings: Tensor) -> Placed:
@@ -69,7 +121,7 @@ def _place(
     live = real & (tl.min(ids) >= 0) & (position >= 0)
     position, token_id = tl.where(live, position, 0), tl.sum(tl.where(earlier == column, ids, 0))
     for group in tl.static_range(GROUPS):
-        block = tl.load(tables + row * row_stride + group * group_stride + position // PAGE)
+        block = tl.load(tables + row * row_stride + group * group_stride + position // PAGE, live)
         slot = tl.where(live, block * PAGE + position % PAGE, -1)
         tl.store(slots + group * tl.num_programs(0) + token, slot)
     tl.store(positions + token, position, real)
@@ -101,7 +153,7 @@ def accept_drafts(
 ) -> None:
     """A draft stands while it equals what was `sampled` before it. Each row ends at its last one.
 
-    The first three are `[sequences, columns]`, with `lengths` from `place_tokens`. A cell of
+    The first three are `[sequences, columns]`, with a length of 0 for padding. A cell of
     `sampled` becomes REJECTED where a draft fell, and NO_TOKEN where there was none. Negative and
     deferred rows are skipped. With `rates`, draft j is made to stand in `rates[j]` of the steps.
     """

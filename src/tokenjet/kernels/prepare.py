@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tokenjet.core.step import NO_TOKEN
 from tokenjet.kernels.launch import cdiv, jit, launch, power_of_two, tl
 from tokenjet.ops import custom_op
 
@@ -83,45 +84,47 @@ def _empty_inputs(
     return embeddings.new_empty((count, embeddings.shape[1])), torch.empty_like(token_ids), slots
 
 
-@custom_op("tokenjet::prepare_inputs")
+@custom_op("tokenjet::prepare_inputs", mutates_args=("listed",))
 def prepare_inputs(
     token_ids: Tensor, rows: Tensor, lengths: Tensor, offsets: Tensor, last_tokens: Tensor,
-    tables: Tensor, embeddings: Tensor, block_size: int,
+    tables: Tensor, embeddings: Tensor, block_size: int, listed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's embedding, its position, and its cache slot in each KV group.
 
     Sequence i owns tokens `offsets[i]` to `offsets[i + 1]`, which end at `lengths[i]`. An id of -1
-    stands for `last_tokens[rows[i]]`. `tables` is `[rows, groups, blocks]`. Tokens past the last
-    offset are padding: a zero embedding, position 0 and slot -1.
+    stands for `last_tokens[rows[i]]`. `tables` is `[rows, groups, blocks]`. NO_TOKEN and all past
+    the last offset are padding: a zero embedding, position 0 and slot -1. `listed [3, tokens]`
+    takes each token's id, its row and its sequence's length up to it; for padding, -1, -1 and 0.
     """
     hidden, positions, slots = _empty_inputs(token_ids, tables, embeddings)
-    live = int(offsets[len(rows)])
-    token = torch.arange(live, dtype=torch.int32, device=rows.device)
+    token = (token_ids[: offsets[len(rows)]] != NO_TOKEN).nonzero()[:, 0].int()
     sequence = torch.searchsorted(offsets[1 : len(rows) + 1], token, right=True)
     row, position = rows[sequence], lengths[sequence] - offsets[sequence + 1] + token
-    ids = torch.where(token_ids[:live] < 0, last_tokens[row], token_ids[:live])
-    hidden[:live], hidden[live:] = embeddings[ids], 0
-    positions[:live], positions[live:] = position, 0
+    ids = torch.where(token_ids[token] < 0, last_tokens[row], token_ids[token])
+    hidden.zero_()[token], positions.zero_()[token] = embeddings[ids], position
     blocks = tables[row, :, position // block_size].t()
-    slots[:, :live], slots[:, live:] = blocks * block_size + position % block_size, -1
+    slots.fill_(-1)[:, token] = blocks * block_size + position % block_size
+    if listed is not None:
+        listed[:2], listed[2] = -1, 0
+        listed[:, token] = torch.stack((ids, row, position + 1))
     return hidden, positions, slots
 
 
 @prepare_inputs.register_fake
 def _(
     token_ids: Tensor, rows: Tensor, lengths: Tensor, offsets: Tensor, last_tokens: Tensor,
-    tables: Tensor, embeddings: Tensor, block_size: int,
+    tables: Tensor, embeddings: Tensor, block_size: int, listed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _empty_inputs(token_ids, tables, embeddings)
 
 
-@jit("count", "tokens", "last_stride", "row_stride", "group_stride")
+@jit("count", "tokens", "last_stride", "row_stride", "group_stride", "list_stride")
 def _prepare(
     token_ids: tl.tensor, rows: tl.tensor, lengths: tl.tensor, offsets: tl.tensor,
     last_tokens: tl.tensor, tables: tl.tensor, embeddings: tl.tensor, hidden: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, count: int, tokens: int, last_stride: int,
-    row_stride: int, group_stride: int, width: int,
-    GROUPS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    positions: tl.tensor, slots: tl.tensor, listed: tl.tensor, count: int, tokens: int,
+    last_stride: int, row_stride: int, group_stride: int, list_stride: int, width: int,
+    NO_TOKEN: tl.constexpr, GROUPS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     token_id = tl.load(token_ids + token, token < tokens, 0)
@@ -129,7 +132,7 @@ def _prepare(
     for start in range(0, count, 512):
         i = start + tl.arange(0, 512)
         sequence += tl.sum((tl.load(offsets + 1 + i, i < count, 1 << 30) <= token).to(tl.int32))
-    live = sequence < count
+    live = (sequence < count) & (token_id != NO_TOKEN)
     row = tl.load(rows + sequence, live, 0)
     position = tl.load(lengths + sequence, live, 0) - tl.load(offsets + sequence + 1, live, 0)
     position = tl.where(live, position + token, 0)
@@ -139,6 +142,10 @@ def _prepare(
         slot = tl.where(live, block * PAGE + position % PAGE, -1)
         tl.store(slots + group * tl.num_programs(0) + token, slot)
     tl.store(positions + token, position, token < tokens)
+    if listed is not None:
+        tl.store(listed + token, tl.where(live, token_id, -1), token < tokens)
+        tl.store(listed + list_stride + token, tl.where(live, row, -1), token < tokens)
+        tl.store(listed + 2 * list_stride + token, tl.where(live, position + 1, 0), token < tokens)
     column = tl.arange(0, BLOCK)
     inside = (token < tokens) & (column < width)
     values = tl.load(embeddings + token_id.to(tl.int64) * width + column, inside & live, 0.0)
@@ -148,13 +155,14 @@ def _prepare(
 @prepare_inputs.register_kernel("cuda")
 def prepare_inputs_triton(
     token_ids: Tensor, rows: Tensor, lengths: Tensor, offsets: Tensor, last_tokens: Tensor,
-    tables: Tensor, embeddings: Tensor, block_size: int,
+    tables: Tensor, embeddings: Tensor, block_size: int, listed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     hidden, positions, slots = _empty_inputs(token_ids, tables, embeddings)
     launch(
         _prepare, (slots.shape[1],), token_ids, rows, lengths, offsets, last_tokens, tables,
-        embeddings, hidden, positions, slots, len(rows), len(token_ids), last_tokens.stride(0),
-        tables.stride(0), tables.stride(1), hidden.shape[1], GROUPS=tables.shape[1],
-        PAGE=block_size, BLOCK=power_of_two(hidden.shape[1]),
+        embeddings, hidden, positions, slots, listed, len(rows), len(token_ids),
+        last_tokens.stride(0), tables.stride(0), tables.stride(1),
+        0 if listed is None else listed.stride(0), hidden.shape[1], NO_TOKEN=NO_TOKEN,
+        GROUPS=tables.shape[1], PAGE=block_size, BLOCK=power_of_two(hidden.shape[1]),
     )
     return hidden, positions, slots

@@ -84,7 +84,7 @@ class Adapters:
         self._reader = ThreadPoolExecutor(1, "tokenjet-adapters")
 
         # Each list starts on a 16-byte boundary, or kernels would be compiled twice.
-        sizes = [cdiv(n, 4) * 4 for n in (setup.max_seqs, setup.max_tokens, setup.max_tokens)]
+        sizes = [cdiv(n, 4) * 4 for n in [max(setup.max_seqs, setup.max_tokens)] * 3]
         self._ends = np.cumsum(sizes[:-1])
         self._lists = torch.full((sum(sizes),), -1, dtype=torch.int32, device=setup.device)
         by_sequence, self._by_token, self._token_rows = self._lists.split(sizes)
@@ -152,12 +152,12 @@ class Adapters:
     def upload(self, plan: StepPlan, key: GraphKey) -> None:
         """Send each token's slot, unless the last step had the same."""
         slots = self._row_slots.take(plan.rows)
-        counts = np.full_like(slots, 1 + key.drafts) if key.drafts else plan.counts
-        if (sent := slots.tobytes() + counts.tobytes() + plan.rows.tobytes()) == self._sent:
+        counts, by_logits = plan.spans, slots.repeat(1 + key.drafts)
+        if (sent := by_logits.tobytes() + counts.tobytes() + plan.rows.tobytes()) == self._sent:
             return
         staged, self._sent = next(self._ring), b""
         staged.array[:] = -1
-        lists = slots, slots.repeat(counts), plan.rows.repeat(counts)
+        lists = by_logits, slots.repeat(counts), plan.rows.repeat(counts)
         for out, values in zip(np.split(staged.array, self._ends), lists, strict=True):
             out[: len(values)] = values
         self._lists.copy_(staged.first(len(staged.array)), non_blocking=True)

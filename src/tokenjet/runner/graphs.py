@@ -29,7 +29,7 @@ class GraphKey(NamedTuple):
     sequences: int
     prompts: bool
     decodes: Decodes
-    drafts: int = 0  # above 0: every sequence decodes, and has a token for each of these too
+    drafts: int = 0  # a decode has a place for each of these too, and every sequence has logits
     adapters: bool = False
 
     def covers(self, step: "GraphKey") -> bool:
@@ -38,6 +38,19 @@ class GraphKey(NamedTuple):
 
 def _ladder(largest: int, *rungs: range) -> list[int]:
     return [size for rung in rungs for size in rung if size < largest] + [largest]
+
+
+def _prompt_sizes(largest: int) -> list[int]:
+    return _ladder(
+        largest,
+        range(16, 64, 16),
+        range(64, 256, 32),
+        range(256, 448, 64),
+        range(512, 1024, 64),
+        range(1024, 2048, 128),
+        range(2048, 4096, 256),
+        range(4096, largest, 512),
+    )
 
 
 def most_graph_tokens(width: int) -> int:
@@ -57,16 +70,7 @@ def graph_keys(setup: Setup, width: int, drafts: DraftLimits | None = None) -> l
             keys.add(GraphKey(size, size, False, Decodes.WHOLE))
     for size in _ladder(most, range(8, 32, 8), range(32, 128, 32), range(128, most, 128)):
         keys.add(GraphKey(size, size, False, Decodes.SHARED))
-    for tokens in _ladder(
-        min(setup.max_tokens, most_graph_tokens(width)),
-        range(16, 64, 16),
-        range(64, 256, 32),
-        range(256, 448, 64),
-        range(512, 1024, 64),
-        range(1024, 2048, 128),
-        range(2048, 4096, 256),
-        range(4096, setup.max_tokens, 512),
-    ):
+    for tokens in _prompt_sizes(min(setup.max_tokens, most_graph_tokens(width))):
         for sequences in (_FEW_SEQUENCES, most):
             keys.add(GraphKey(tokens, min(sequences, most, tokens), True, Decodes.SHARED))
         if tokens <= _LONE_PROMPT_TOKENS:
@@ -83,6 +87,10 @@ def draft_keys(setup: Setup, limits: DraftLimits | None) -> list[GraphKey]:
         most = min(setup.max_seqs, limits.most_tokens // (1 + drafts))
         for size in _ladder(most, *few, range(64, 128, 32), range(128, most, 64)) if most else ():
             keys.append(GraphKey(size * (1 + drafts), size, False, Decodes.SPLIT, drafts))
+    sequences, drafts = limits.most_mixed_sequences, limits.lengths[-1]
+    for tokens in _prompt_sizes(limits.most_mixed_tokens):
+        if 1 < sequences <= tokens // (1 + drafts):
+            keys.append(GraphKey(tokens, sequences, True, Decodes.SPLIT, drafts))
     return keys
 
 

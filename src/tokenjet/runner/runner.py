@@ -18,20 +18,20 @@ from tokenjet.core.step import Admission, Ints, Limits, StepPlan, StepResult, To
 from tokenjet.drafters.base import StepView
 from tokenjet.graphs import Graph, GraphPool
 from tokenjet.kernels.delta.state import copy_blocks
-from tokenjet.kernels.prepare import prepare_inputs
-from tokenjet.layers.paged import AttentionWork, LayerState, PagedBatch
+from tokenjet.layers.paged import AttentionWork, LayerState
 from tokenjet.model.decoder import Decoder
 from tokenjet.ops.invariance import invariance
 from tokenjet.runner.adapters import Adapters
+from tokenjet.runner.draft_costs import draft_limits
 from tokenjet.runner.drafts import Speculator
 from tokenjet.runner.graphs import GraphKey, pad
 from tokenjet.runner.longrope import ShortRows
 from tokenjet.runner.memory import CacheLayout
 from tokenjet.runner.pooling import Pooler
-from tokenjet.runner.recurrent import read_lists
 from tokenjet.runner.ring import ring
 from tokenjet.runner.setup import Setup
 from tokenjet.runner.state import DeviceState, StepOutput, rows_by_token
+from tokenjet.runner.step import PlainStep
 from tokenjet.runner.training import TrainerHooks
 from tokenjet.sampling.scores import PendingScores, score, send
 from tokenjet.sampling.transfer import to_device
@@ -85,7 +85,7 @@ class ModelRunner:
         self.layout = CacheLayout.of(model, setup)
         if speculator is not None:
             self.layout = self.layout.with_drafter(speculator.drafter.mixers)
-        self.drafts = speculator.limits(model, self.layout) if speculator else None
+        self.drafts = draft_limits(speculator, model, self.layout) if speculator else None
         self.state = DeviceState(self.layout, model.spec.vocab_size)
         self.caches = self.layout.allocate(1, self.state.tables)
         short_context = model.spec.short_context(setup.max_len)
@@ -118,8 +118,7 @@ class ModelRunner:
             if plan.block_copies is not None:
                 self.copy_blocks(plan.block_copies)
             if self.speculator is not None:
-                for admission in plan.admissions:
-                    self.speculator.drafter.admit(admission)
+                self.speculator.drafter.prepare(self.view(), plan)
             if self._short_rows is not None:
                 self._short_rows.admit(plan.admissions)
             division = self.state.divide(plan)
@@ -166,44 +165,25 @@ class ModelRunner:
             if key.prompts:  # what follows the trunk then takes a row for each sequence
                 tail = adapters.models.by_sequence
         sent, lengths, work = state.begin(key)
-        if speculator := self.speculator:
-            view = self.view(work)
-            if key.drafts:
-                columns = 1 + key.drafts
-                return speculator.verify(view, sent, lengths, columns, adapters, self._short_rows)
-        found, positions, slots = prepare_inputs(
-            sent.token_ids,
-            sent.rows,
-            lengths,
-            sent.offsets,
-            state.sampler.last_tokens,
-            state.tables,
-            model.embeddings,
-            self.setup.block_size,
-        )
-        chunks = read_lists(sent.recurrent, key) if len(sent.recurrent) else None
-        batch = PagedBatch(work, self.caches, positions, slots[:, : key.tokens].unbind(), chunks)
+        begin = self.speculator.begin if self.speculator else PlainStep
+        step = begin(self.view(work), key, sent, lengths)
+        found, batch = step.prepare(model.embeddings)
         residual = model.embed(found)
         if adapters is not None:
             adapters.add_embeddings(residual, sent.token_ids, state.sampler.last_tokens)
-        tapped, taps = speculator.tap(model, residual) if speculator else (model, None)
-        keep_hidden |= bool(speculator and speculator.drafter.reads_hidden)
         seen = self._short_rows.shift(batch, rows_by_token(sent)) if self._short_rows else batch
-        attended, hidden = tapped.trunk(residual, seen), None
-        if keep_hidden or (self._pooler and self._pooler.needs_all_tokens):
+        attended, hidden = step.trunk(model, residual, seen), None
+        if keep_hidden or step.reads_hidden or (self._pooler and self._pooler.needs_all_tokens):
             hidden = model.finish(residual, attended, batch.slots)
             last = hidden.index_select(0, sent.lasts) if key.prompts else hidden.clone()
         elif key.prompts:
-            last = tail.finish(residual, attended, sent.live, sent.lasts)
+            last = tail.finish(residual, attended, step.live, sent.lasts)
         else:
             last = model.finish(residual, attended, batch.slots)
-        if speculator:
-            speculator.follow(view, sent, batch, hidden if taps is None else taps)
+        step.follow(batch, last if hidden is None else hidden)
         if self._pooler and hidden is None:
             hidden = last.clone()
-        logits = tail.head(last)
-        tokens = state.sampler.sample(logits, sent.rows, lengths)
-        return StepOutput(logits, tokens, lengths, hidden)
+        return step.sample(tail.head(last))._replace(hidden=hidden)
 
     def view(self, work: Sequence[AttentionWork] = ()) -> StepView:
         paging = self.caches, self.state.tables, self.state.lengths, self.setup.block_size
@@ -258,7 +238,7 @@ class ModelRunner:
         admission, first = self._admitted[int(plan.rows[entry])], int(plan.starts[entry]) + 1
         prompt = admission.token_ids[: admission.num_prompt_tokens]
         targets = to_device(prompt[first : first + plan.counts[entry]], hidden.device)
-        hidden = hidden[plan.counts[:entry].sum() :]
+        hidden = hidden[plan.spans[:entry].sum() :]
         model, pieces = self.model, []
         if self.adapters is not None and admission.adapter:
             model = self.adapters.scorer(admission.row)

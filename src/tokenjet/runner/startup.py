@@ -22,6 +22,7 @@ from tokenjet.ops.invariance import invariance
 from tokenjet.quant.fp8 import require_fp8
 from tokenjet.runner import warm_up
 from tokenjet.runner.adapters import Adapters, adapter_keys
+from tokenjet.runner.draft_costs import measure_costs
 from tokenjet.runner.drafts import Speculator
 from tokenjet.runner.graphs import GraphKey, graph_keys
 from tokenjet.runner.memory import GIB
@@ -126,6 +127,7 @@ def _start(
     runner.trainer.adopt_cache(runner.caches, runner.state.tables)
     if keys:
         runner.capture(keys)
+        runner.limits = measure_costs(runner)
     if group is not None:
         group.gather("ready")
     return runner
@@ -154,7 +156,9 @@ def _load(
             model = join_ranks(model, reduce)
         if drafts is not None:
             columns = 1 + drafts.config.num_speculative_tokens
-            sizes = Sizes(setup.max_seqs + 1, setup.max_len, columns)
+            sizes = Sizes(
+                setup.max_seqs, setup.max_len, setup.max_tokens, setup.block_size, columns
+            )
             drafter = load_drafter(drafts, loader, sizes, loading)
             speculator = Speculator(drafter, drafts.config, model, setup)
         adapters = Adapters(model, source, settings, setup, group) if settings.enable_lora else None

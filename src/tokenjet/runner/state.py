@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenjet.core.step import Ints, StepPlan
+from tokenjet.core.speculative import MOST_DRAFTS
+from tokenjet.core.step import NO_TOKEN, Ints, StepPlan
 from tokenjet.kernels.attention.prefill import list_tiles, tile_tokens
 from tokenjet.kernels.attention.splits import Splitter, list_pieces
 from tokenjet.kernels.latent import attention as latents
@@ -39,8 +40,9 @@ class Upload(NamedTuple, Generic[A]):
     rows: A
     starts: A  # -1 where the device knows better
     offsets: A  # of each sequence's tokens, and then of the padding
-    lasts: A  # the index of each sequence's last token, for steps with prompts
-    live: A  # negative for the sequences that pad such a step
+    counts: A  # with drafts: the places that each decode may use, and 0 for a chunk
+    lasts: A  # for steps with prompts: the tokens that get logits, for each sequence and column
+    live: A  # negative for those that are padding
     token_ids: A  # -1 for the token that the row sampled last
     pieces: A  # this list and the next two: for each shape of heads in turn
     merges: A
@@ -50,26 +52,33 @@ class Upload(NamedTuple, Generic[A]):
 
 
 def rows_by_token(sent: Upload[Tensor]) -> Tensor:
-    """For a step without drafts. Padding gets some row."""
-    if not len(sent.lasts):  # it has no prompts
+    """Padding gets some row."""
+    if not (len(sent.lasts) or len(sent.counts)):  # it has neither prompts nor drafts
         return sent.rows
     tokens = torch.arange(len(sent.token_ids), dtype=torch.int32, device=sent.rows.device)
     return sent.rows[torch.searchsorted(sent.offsets[:-1], tokens, right=True) - 1]
 
 
+class Verified(NamedTuple):
+    """What a step with drafts ran, by sequence and column. Chunks and padding have length 0."""
+
+    token_ids: Tensor
+    lengths: Tensor
+    updates: Tensor | None  # for the recurrent layers
+
+
 class StepOutput(NamedTuple):
-    """By sequence, padding included. In a step with drafts, by token."""
+    """By sequence, padding included. With drafts, by sequence and then by column."""
 
     logits: Tensor
     tokens: Tensor
     lengths: Tensor
     hidden: Tensor | None = None  # by token if all were kept, or else by sequence for a pooler
-    token_ids: Tensor | None = None  # [sequences, columns]: what a step with drafts ran
-    updates: Tensor | None = None  # such a step's, for the recurrent layers
+    verified: Verified | None = None
 
 
 class Division(NamedTuple):
-    """How attention is to divide a step's one-token entries, which come first."""
+    """How attention is to divide a step's entries that are no longer chunks, which come first."""
 
     key: GraphKey
     pieces: list[Ints]  # by shape of heads
@@ -120,7 +129,9 @@ class DeviceState:
             for i, (page, group, latent) in enumerate(layout.shapes)
         ]
         self._spans: Callable[[GraphKey], Upload[slice]] = lru_cache(1024)(self._lay_out)
-        largest = GraphKey(setup.max_tokens, max(setup.max_seqs, 2), True, Decodes.SHARED)
+        largest = GraphKey(
+            setup.max_tokens, max(setup.max_seqs, 2), True, Decodes.SHARED, MOST_DRAFTS
+        )
         self._buffer = self._cells.new_zeros(self._spans(largest).writes.stop + _GRAIN)
         self._ring, self._first = ring(len(self._buffer), setup.device), prefixes(self._buffer)
 
@@ -132,13 +143,14 @@ class DeviceState:
         """The exact key of a step, and the pieces for its decoding sequences."""
         count, prompts = len(plan.rows), plan.counts.item(-1) > 1
         if drafts := plan.num_drafts:
-            key = GraphKey(count * (1 + drafts), count, False, Decodes.SPLIT, drafts)
-            ends = plan.starts + plan.counts
+            tokens = max(int(plan.spans.sum()), count * (1 + drafts))
+            key = GraphKey(tokens, count, plan.num_chunks > 0, Decodes.SPLIT, drafts)
+            ends = (plan.starts + plan.counts)[: count - plan.num_chunks]
             split = [
                 splitter.count_pieces(ends.clip(max=window) if window else ends, count)
                 for splitter, _, window, _ in self._dividers
             ]
-            return Division(key, split, np.zeros(count, bool), (0, 0))
+            return Division(key, split, np.zeros(len(ends), bool), (0, 0))
         tokens = int(plan.counts.sum()) if prompts else count
         keys = plan.starts[: np.count_nonzero(plan.counts == 1) if prompts else count] + 1
         shares, shared = np.zeros(len(keys), bool), 0
@@ -171,12 +183,17 @@ class DeviceState:
 
         to.rows[:count], to.rows[count:] = plan.rows, self._padding_row
         to.starts[:count], to.starts[count:], to.offsets[0] = -1, 0, 0
-        np.add.accumulate(plan.counts, out=to.offsets[1 : count + 1])
+        np.add.accumulate(plan.spans, out=to.offsets[1 : count + 1])
         to.offsets[count + 1 :], to.token_ids[:] = to.offsets[count], -1
         for i in (plan.starts < self._known_counts.take(plan.rows)).nonzero()[0].tolist():
             to.starts[i] = start = plan.starts[i]
             known = self._known[plan.rows[i]][start : start + plan.counts[i]]
             to.token_ids[to.offsets[i] :][: len(known)] = known
+        decoding, columns = len(division.shares), 1 + key.drafts
+        if key.drafts:
+            to.counts[:decoding], to.counts[decoding:] = plan.counts[:decoding], 0
+            unused = np.arange(columns) >= plan.counts[:decoding, None]
+            to.token_ids[: unused.size][unused.ravel()] = NO_TOKEN
 
         by_shape = len(self._dividers), -1, 4
         if key.decodes >= Decodes.SPLIT:
@@ -185,10 +202,12 @@ class DeviceState:
                 list_pieces(counts, division.shares, pieces[i], merges[i])
             to.prefix[:] = division.prefix
         if key.prompts:
-            to.lasts[:count], to.lasts[count:] = to.offsets[1 : count + 1] - 1, 0
-            to.live[:count], to.live[count:] = 0, -1
+            placed, firsts = decoding * columns, slice(decoding * columns, count * columns, columns)
+            to.lasts[:placed], to.lasts[placed:] = np.arange(placed), 0
+            to.live[:placed], to.live[placed:] = 0, -1
+            to.lasts[firsts], to.live[firsts] = to.offsets[decoding + 1 : count + 1] - 1, 0
             chunks = to.offsets[:count], plan.counts, plan.starts, plan.rows
-            decoding, lists = len(division.shares), to.tiles.reshape(by_shape)
+            lists = to.tiles.reshape(by_shape)
             offsets, counts, starts, rows = (a[decoding:] for a in chunks)
             for i, divider in enumerate(self._dividers):
                 tiles = list_tiles(offsets, counts, starts, rows, divider.tile_tokens)
@@ -249,8 +268,9 @@ class DeviceState:
             rows=count,
             starts=count,
             offsets=count + 1,
-            lasts=count * key.prompts,
-            live=count * key.prompts,
+            counts=count * (key.drafts > 0),
+            lasts=count * (1 + key.drafts) * key.prompts,
+            live=count * (1 + key.drafts) * key.prompts,
             token_ids=key.tokens,
             pieces=cells * max(d.splitter.most_pieces(count) for d in self._dividers) * split,
             merges=cells * count * split,

@@ -64,6 +64,7 @@ def _run_every_size(runner: ModelRunner, whole: Decoder, adapted: bool) -> None:
     if runner.speculator is not None:
         for key in draft_keys(setup, runner.drafts):
             runner.speculator.warm_up(runner.view(), runner.run(key._replace(adapters=adapted)))
+        runner.speculator.drafter.warm_up(runner.view(), bucket_sizes(setup.max_tokens))
     for size in bucket_sizes(SCORED_ROWS):
         whole.head(output.logits.new_zeros((size, whole.spec.hidden_size)))
 

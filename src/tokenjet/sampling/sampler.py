@@ -88,11 +88,11 @@ class Sampler:
         self._sample(logits, rows, lengths, tokens, self.deferred, None)
         return tokens
 
-    def guess(self, logits: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
-        """For a drafter: the token that these logits give unadjusted, or -1 for a negative row."""
-        tokens = torch.full_like(rows, -1)
-        self._sample(logits, rows, lengths, tokens, None, None)
-        return tokens
+    def guess(
+        self, logits: Tensor, rows: Tensor, lengths: Tensor, token_ids: Tensor | None
+    ) -> None:
+        """For a drafter: what these logits give unadjusted becomes each row's last token."""
+        self._sample(logits, rows, lengths, torch.empty_like(rows), None, None, token_ids)
 
     def sample_deferred(
         self,
@@ -186,10 +186,11 @@ class Sampler:
         tokens: Tensor,
         deferred: Tensor | None,
         seen: Tensor | None,
+        token_ids: Tensor | None = None,
     ) -> None:
         cutoffs = find_cutoffs(logits, rows, self._settings, deferred, False)
         state = self._settings, self._seeds, deferred, self.last_tokens, seen
-        sample_tokens(logits, cutoffs, rows, lengths, tokens, *state)
+        sample_tokens(logits, cutoffs, rows, lengths, tokens, *state, token_ids)
 
 
 def _pack_biases(admission: Admission, vocab_size: int) -> Ints:

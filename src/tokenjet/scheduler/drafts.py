@@ -1,58 +1,88 @@
 """How many drafts a step should verify: the number that gives the most tokens for its cost."""
 
-import math
-
 import numpy as np
 
 from tokenjet.core.step import NO_TOKEN, DraftLimits, Ints
 
-_MEMORY = 0.95  # the weight that what was seen before keeps at each step with drafts
-_OVERHEAD = 1.04  # of laying drafts out, sampling them and accepting them
-_PROBE_STEPS = 32  # one step in so many tries the longest drafts, to notice that they pay again
+_MEMORY = 0.95  # the weight that what was seen keeps at each later step
+_LONGEST_MEMORY = 32  # in steps: so a probe counts for much, and not for all
+_TRACE = 0.01  # of a success, so that a position that is never reached has a rate
+_LEAST_GAIN = 1.02  # that drafts must promise
+_PAYBACK_STEPS = 64  # within which a drafter must make up for catching up
 
 
 class DraftPolicy:
     """It counts, and never reads a clock, so the same requests make the same steps."""
 
     def __init__(self, limits: DraftLimits) -> None:
-        self._limits, self._steps = limits, 0
-        most = max(limits.lengths)
-        # By position, fading: the entries that might have had it accepted, and those that did.
-        self._chances, self._successes = np.ones((2, most))
-        self._rates = [1.0] * most
-        self.num_drafts = self.num_draft_tokens = 0
+        self._costs, self._probe_share, most = limits.costs, limits.probe_share, limits.lengths[-1]
+        # By number of drafts, and then by number of sequences, as far as those may have so many.
+        self._step_costs = {
+            drafts: np.interp(
+                range(limits.most_tokens // (1 + drafts) + 1), limits.costs.sizes, row
+            )
+            for drafts, row in limits.costs.steps.items()
+        }
+        self.num_drafts = self.num_draft_tokens = self._steps = self._tokens_run = 0
         self.accepted = np.zeros(most, np.int64)  # by position, since the start
+        self.forget()
 
-    def choose(self, sequences: int, context_tokens: int) -> int:
-        """For a step of so many decodes, which read so many cached tokens in all."""
-        self._steps += 1
-        rates = self._rates if self._steps % _PROBE_STEPS else [1.0] * len(self._rates)
-        fitting = (
-            n for n in self._limits.lengths if sequences * (1 + n) <= self._limits.most_tokens
+    def forget(self) -> None:
+        """Assume again that all drafts stand."""
+        most = len(self.accepted)
+        # By position, fading: the entries in which all before it stood, and those where it did too.
+        self._chances, self._successes = np.ones((2, most))
+        self._seen_at = np.full(most, self._steps)
+        self._tokens_a_step = list(range(1, most + 2))  # by number of drafts
+        self._savings, self._probing = 0.0, False
+        self._began_at, self._tokens_followed = self._steps, self._tokens_run  # the last drafts
+
+    def choose(self, sequences: int, context_tokens: int, tokens_run: int) -> int:
+        """For a step of so many decodes, which read so many cached tokens in all.
+
+        `tokens_run` counts all that the engine has run.
+        """
+        self._steps, self._tokens_run, known = self._steps + 1, tokens_run, self._costs
+        costs = {
+            drafts: by_size.item(sequences)
+            + context_tokens * (known.context_token + drafts * known.drafted_context_token)
+            for drafts, by_size in self._step_costs.items()
+            if sequences < len(by_size)
+        }
+        if len(costs) < 2:
+            return 0
+        missed = min(tokens_run - self._tokens_followed, context_tokens)
+        catch_up = (known.catch_up + missed * known.missed_token) * (
+            self._steps > self._began_at + 1
         )
-        return max(
-            (0, *fitting),
-            key=lambda n: (1 + sum(rates[:n])) / self._cost(sequences, context_tokens, n),
-        )
+        charged = {
+            drafts: (cost + catch_up / _PAYBACK_STEPS) * _LEAST_GAIN if drafts else cost
+            for drafts, cost in costs.items()
+        }
+        best = max(charged, key=lambda drafts: self._tokens_a_step[drafts] / charged[drafts])
+        hoped = max(charged, key=lambda drafts: (1 + drafts) / charged[drafts])
+        self._probing = False
+        if hoped > best:
+            self._savings += self._probe_share * costs[best]
+            self._probing = self._savings >= charged[hoped] - charged[best] + catch_up
+        return hoped if self._probing else best
+
+    def begin(self) -> None:
+        """The step has got the drafts that were chosen."""
+        self._began_at, self._tokens_followed = self._steps, self._tokens_run
+        if self._probing:
+            self._savings = 0
 
     def record(self, token_ids: Ints) -> None:
-        """Take the result of a step with drafts."""
+        """Take the decodes' results of a step with drafts."""
         proposed, stood = token_ids[:, 1:] != NO_TOKEN, (token_ids[:, 1:] >= 0).sum(0)
         tried = slice(len(stood))
         self.num_drafts += int(proposed[:, 0].sum())
         self.num_draft_tokens += int(proposed.sum())
         self.accepted[tried] += stood
-        self._chances[tried] = self._chances[tried] * _MEMORY + len(token_ids)
-        self._successes[tried] = self._successes[tried] * _MEMORY + stood
-        self._rates = np.minimum.accumulate(self._successes / self._chances).tolist()
-
-    def _cost(self, sequences: int, context_tokens: int, drafts: int) -> float:
-        """A roofline with a rounded corner, in the time that it takes to read a byte."""
-        costs, tokens = self._limits.costs, sequences * (1 + drafts)
-        read = costs.dense_bytes + costs.expert_bytes * (1 - (1 - costs.expert_share) ** tokens)
-        active = costs.dense_bytes + costs.expert_bytes * costs.expert_share
-        verifying = math.hypot(read, active * tokens / costs.ridge_tokens)
-        drafting = drafts * costs.drafter_bytes * math.hypot(1, sequences / costs.ridge_tokens)
-        fixed = costs.launch_bytes + context_tokens * costs.kv_bytes_per_token
-        fixed += sequences * costs.state_bytes * (3 if drafts else 2)  # read again to be committed
-        return (verifying + fixed) * (_OVERHEAD if drafts else 1) + drafting
+        kept = _MEMORY ** (self._steps - self._seen_at[tried]).clip(1, _LONGEST_MEMORY)
+        self._seen_at[tried] = self._steps
+        self._chances[tried] = self._chances[tried] * kept + [len(token_ids), *stood[:-1]]
+        self._successes[tried] = self._successes[tried] * kept + stood
+        rates = (self._successes + _TRACE) / (self._chances + _TRACE)
+        self._tokens_a_step = [1, *(1 + rates.cumprod().cumsum()).tolist()]

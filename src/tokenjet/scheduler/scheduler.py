@@ -77,15 +77,19 @@ class Scheduler:
 
     def choose_drafts(self) -> int:
         """The `num_drafts` that should give the next step the most tokens for its time."""
-        if self._drafts is None or not len(rows := self._rows.running()):
+        state = self._rows
+        if self._drafts is None or state.masked[rows := state.running()].all():
             return 0
-        return self._drafts.choose(len(rows), int(self._rows.known[rows].sum()))
+        tokens_run = self._prompt_tokens - self._hit_tokens + state.num_generated
+        return self._drafts.choose(len(rows), int(state.known[rows].sum()), tokens_run)
 
     def reset_cache(self) -> None:
         """Forgets all KV. The running requests will compute theirs again."""
         for row in reversed(self._rows.running().tolist()):
             self._preempt(row)
         self._empty_cache()
+        if self._drafts:  # the weights may be about to change
+            self._drafts.forget()
 
     def abort_all(self) -> list[Finished]:
         """Ends every request, with the tokens that it has not reported."""
@@ -103,9 +107,9 @@ class Scheduler:
     def schedule(self, num_drafts: int = 0, paused: Collection[int] = ()) -> Step | None:
         """Plans the next step, or returns None if nothing can run until a result comes back.
 
-        In a step without prompts, each entry that has no mask gets room to verify `num_drafts`
-        tokens, as far as the budget and its `max_tokens` allow. Requests whose ids are in `paused`
-        keep their rows, and sit it out.
+        Each decode that has no mask gets room to verify `num_drafts` tokens, as far as the budget,
+        the step's prompts and its `max_tokens` allow. Requests whose ids are in `paused` keep their
+        rows, and sit it out.
         """
         self._pool.forget_evicted()
         self._publish_prefills()
@@ -125,7 +129,8 @@ class Scheduler:
         """Takes a step's tokens, and frees the rows of the requests that they end."""
         update, non_finite = record(self._rows, step, result)
         if self._drafts and step.plan.num_drafts:
-            self._drafts.record(result.token_ids)
+            current = self._rows.tickets[step.rows] == step.tickets
+            self._drafts.record(result.token_ids[current & step.decodes])
         for finished in update.finished:
             self._release(self._rows.by_id[finished.id])
         for row in non_finite:
@@ -196,17 +201,15 @@ class Scheduler:
         decoding = len(rows) > 0 and bool(starts[0] >= state.admitted[rows[0]])  # the oldest
         admissions, entries = self._admit_waiting(budget, decoding)
         if admissions:
-            if num_drafts:  # their blocks stay, for later steps
-                withdrawn = (counts - 1) * (starts >= state.admitted[rows])
-                state.planned[rows] -= withdrawn
-                counts = counts - withdrawn
             rows, starts, counts = np.hstack(((rows, starts, counts), np.array(entries, np.intp).T))
         if not len(rows):
             return None
         decodes = starts >= state.admitted[rows]
         if num_drafts:
-            room = self._limits.max_num_batched_tokens // len(rows) - 1
-            num_drafts = min(num_drafts, room) if decodes.all() and counts.max() > 1 else 0
+            num_drafts = self._fit_drafts(num_drafts, counts, decodes)
+            if not num_drafts:  # their blocks stay, for later steps
+                state.planned[rows] -= (withdrawn := (counts - 1) * decodes)
+                counts = counts - withdrawn
         if len(rows) > 1:
             # One token, then decodes with drafts, each by context. Then the chunks, as they were.
             key = np.where(counts == 1, -starts, np.where(decodes, 2**31 - starts, 2**32))
@@ -226,13 +229,28 @@ class Scheduler:
             shares=shares,
             shared_tokens=shared_tokens,
             num_drafts=num_drafts,
+            num_chunks=int(np.count_nonzero(counts[~decodes] > 1)) if num_drafts else 0,
         )
         drafts = None
         if num_drafts:
-            state.unverified[rows] += (drafts := counts - 1)
+            state.unverified[rows] += (drafts := (counts - 1) * decodes)
+            if self._drafts:
+                self._drafts.begin()
         steady = len(rows) == len(state.sequences) and decodes.all() and not state.unverified.any()
         self._repeats = int((state.last[rows] - starts).min()) - 1 if steady else 0
-        return Step(plan, rows, state.tickets[rows], drafts)
+        return Step(plan, rows, state.tickets[rows], drafts, decodes)
+
+    def _fit_drafts(self, wanted: int, counts: Indices, decodes: NDArray[np.bool_]) -> int:
+        """The `num_drafts` of a step whose decodes have been given these counts."""
+        if counts.max(initial=1, where=decodes) == 1:
+            return 0
+        if decodes.all():
+            return min(wanted, self._limits.max_num_batched_tokens // len(counts) - 1)
+        if (limits := self._limits.drafts) is None or wanted != limits.lengths[-1]:
+            return 0
+        tokens = np.maximum(counts, 1 + wanted).sum()
+        fits = len(counts) <= limits.most_mixed_sequences and tokens <= limits.most_mixed_tokens
+        return wanted if fits else 0
 
     def _find_shared_prefix(
         self, rows: Indices, starts: Indices, counts: Indices
@@ -275,12 +293,12 @@ class Scheduler:
             affordable = np.ceil((budget - costs.cumsum() + costs) / prices)
             counts = np.minimum(counts, affordable.astype(np.intp))
             fit = int(np.count_nonzero(counts > 0))
-        elif num_drafts and unread.max() <= 0:  # free of charge: an admission takes them back
+        elif num_drafts:  # free of charge: prompts that need the room take them back
             most = min(1 + num_drafts, budget // len(rows))
             drafted = np.minimum(state.last[rows] - starts, most)
             if self._snapshots:
                 drafted = np.minimum(drafted, self._snapshots.most_tokens(starts, least))
-            counts = np.where(state.masked[rows], 1, drafted)
+            counts = np.where(state.masked[rows] | (unread > 0), counts, drafted)
         budget, ends = max(budget - wanted, 0), starts + counts
         missing = cache.missing(rows[:fit], ends[:fit])
         if missing.sum() > self._pool.num_free:

@@ -33,6 +33,8 @@ def open_drafter(settings: EngineSettings, target: ModelSource) -> DraftSource |
     if settings.speculative_config is None:
         return None
     config = SpeculativeConfig.of(settings.speculative_config)
+    if not config.num_speculative_tokens:
+        return None
     if target.spec.pooling is not None:
         raise SettingError(f"{target.name} embeds, so leave speculative_config out.")
     if config.method == "mtp":

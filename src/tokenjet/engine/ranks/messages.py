@@ -46,7 +46,7 @@ class Forward(msgspec.Struct, tag=True):
             }
             for admission in values.pop("admissions")
         ]
-        numbers = {name: values.pop(name) for name in ("shared_tokens", "num_drafts")}
+        numbers = {name: values.pop(name) for name in ("shared_tokens", "num_drafts", "num_chunks")}
         arrays = {name: _pack(array) for name, array in values.items() if array is not None}
         return Forward(arrays, admissions, numbers)
 

@@ -32,11 +32,11 @@ def _scramble(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return (mixed ^ (mixed >> 16)).astype(np.uint32, copy=False)
 
 
-def _noise(seed: Tensor, position: int, vocab: int) -> Tensor:
+def _noise(seed: Tensor, position: int, token_ids: NDArray[np.uint32]) -> Tensor:
     low, high = seed.cpu().numpy().view(np.uint32)[:, None]
     key = _scramble(_scramble(low + np.uint32(0x9E3779B9)) + np.uint32(position))
     second_key = _scramble(_scramble(key) ^ high)
-    bits = _scramble(_scramble(np.arange(vocab, dtype=np.uint32) + key) ^ second_key)
+    bits = _scramble(_scramble(token_ids + key) ^ second_key)
     uniform = (torch.from_numpy((bits >> 1).astype(np.float32)) + 0.5) * 2.0**-31
     return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2.0**-24)))
 
@@ -45,16 +45,17 @@ def _noise(seed: Tensor, position: int, vocab: int) -> Tensor:
 def sample_tokens(
     logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor,
     settings: Tensor, seeds: Tensor, deferred: Tensor | None, last_tokens: Tensor,
-    seen: Tensor | None,
+    seen: Tensor | None, token_ids: Tensor | None = None,
 ) -> None:
     """Write a token for each entry, from the top_p of those at or above its cutoff; 0 if deferred.
 
     `settings` (as `find_cutoffs` takes them), `seeds` (two int32 each) and `last_tokens` are by
     row. Temperature 0 takes the first of the largest. The token also goes to `last_tokens`, and is
-    counted in `seen`.
+    counted in `seen`. Logits for only some of the vocabulary come with their `token_ids`.
     An entry with NaN, +inf or nothing but -inf gives -1, and 0 in `last_tokens`: the next step,
     which looks that token up, is already enqueued.
     """
+    ids = np.arange(logits.shape[1]) if token_ids is None else token_ids.cpu().numpy()
     tokens[: len(rows)].masked_fill_(rows >= 0, 0)
     for i, row in live_entries(rows, deferred):
         x, cutoff = logits[i].float().cpu(), float(cutoffs[i])
@@ -62,10 +63,10 @@ def sample_tokens(
         if temperature > 0:
             if top_p < 1:
                 cutoff = float(nucleus(x[~(x < cutoff)], temperature, top_p).min())
-            noise = _noise(seeds[row], int(positions[i]), len(x))
+            noise = _noise(seeds[row], int(positions[i]), ids.astype(np.uint32))
             x = (x + temperature * noise).masked_fill(x < cutoff, -math.inf)
-        token = int(x.numpy().argmax())  # NaN counts as the largest
-        tokens[i] = token = token if math.isfinite(x[token]) else -1
+        best = int(x.numpy().argmax())  # NaN counts as the largest
+        tokens[i] = token = int(ids[best]) if math.isfinite(x[best]) else -1
         last_tokens[row] = token = max(token, 0)
         if seen is not None:
             seen[row, token] = seen[row, token].clamp(max=32000) + 2
@@ -92,6 +93,13 @@ def _winner(scores: tl.tensor, tokens: tl.tensor, vocab: tl.tensor) -> tl.tensor
 
 
 @jit()
+def _ids(token_ids: tl.tensor, token: tl.tensor, vocab: tl.tensor) -> tl.tensor:
+    if token_ids is not None:
+        token = tl.load(token_ids + token, token < vocab, 0)
+    return token
+
+
+@jit()
 def _perturb(
     x: tl.tensor, token: tl.tensor, temperature: tl.tensor, seed: tl.tensor, position: tl.tensor
 ) -> tl.tensor:
@@ -108,8 +116,9 @@ def _perturb(
 @jit("stride")
 def _sample_blocks(
     logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    settings: tl.tensor, seeds: tl.tensor, deferred: tl.tensor, scores: tl.tensor,
-    winners: tl.tensor, vocab: int, stride: int, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    settings: tl.tensor, seeds: tl.tensor, deferred: tl.tensor, token_ids: tl.tensor,
+    scores: tl.tensor, winners: tl.tensor, vocab: int, stride: int, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     i, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     let_next_start(PDL)
@@ -122,7 +131,8 @@ def _sample_blocks(
         x = x.to(tl.float32)
         x = tl.where(x == x, x, float("inf"))  # so that NaN wins
         if temperature > 0:
-            noisy = _perturb(x, token, temperature, seeds + row * stride, positions + i)
+            ids = _ids(token_ids, token, vocab)
+            noisy = _perturb(x, ids, temperature, seeds + row * stride, positions + i)
             x = tl.where(x < tl.load(cutoffs + i), float("-inf"), noisy)
         best, winner = _winner(x, token, vocab)
         at = i * tl.num_programs(1) + tl.program_id(1)
@@ -157,8 +167,8 @@ def _in_nucleus(
 def _pick_block(
     scores: tl.tensor, winners: tl.tensor, logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor,
     positions: tl.tensor, tokens: tl.tensor, settings: tl.tensor, seeds: tl.tensor,
-    deferred: tl.tensor, last_tokens: tl.tensor, seen: tl.tensor, blocks: int, vocab: int,
-    stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    deferred: tl.tensor, last_tokens: tl.tensor, seen: tl.tensor, token_ids: tl.tensor, blocks: int,
+    vocab: int, stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     i, block = tl.program_id(0), tl.arange(0, BLOCKS)
     row = tl.load(rows + i)
@@ -181,13 +191,14 @@ def _pick_block(
         if doubtful:
             peers = token // BLOCK * BLOCK + tl.arange(0, BLOCK)
             x = tl.load(logits + peers, peers < vocab, float("-inf")).to(tl.float32)
-            noisy = _perturb(x, peers, temperature, seeds + row * stride, positions + i)
+            ids = _ids(token_ids, peers, vocab)
+            noisy = _perturb(x, ids, temperature, seeds + row * stride, positions + i)
             best, peer = _winner(tl.where(x > ruled_out, noisy, float("-inf")), peers, vocab)
             again = block == token // BLOCK
             score, winner = tl.where(again, best, score), tl.where(again, peer, winner)
             best, token = _winner(score, winner, vocab)
 
-    token = tl.where(finite, token, -1)
+    token = tl.where(finite, _ids(token_ids, token, vocab), -1)
     tl.store(tokens + i, tl.where(live, token, 0), row >= 0)
     tl.store(last_tokens + row * stride, tl.maximum(token, 0), live)
     if seen is not None:
@@ -199,7 +210,7 @@ def _pick_block(
 def sample_tokens_triton(
     logits: Tensor, cutoffs: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor,
     settings: Tensor, seeds: Tensor, deferred: Tensor | None, last_tokens: Tensor,
-    seen: Tensor | None,
+    seen: Tensor | None, token_ids: Tensor | None = None,
 ) -> None:
     (count, vocab), stride = logits.shape, last_tokens.stride(0)
     block = min(max(power_of_two(vocab), 2), 4096)
@@ -207,10 +218,10 @@ def sample_tokens_triton(
     scores, winners = cutoffs.new_empty((count, blocks)), rows.new_empty((count, blocks))
     launch(
         _sample_blocks, (count, blocks), logits, cutoffs, rows, positions, settings, seeds,
-        deferred, scores, winners, vocab, stride, BLOCK=block, num_warps=8,
+        deferred, token_ids, scores, winners, vocab, stride, BLOCK=block, num_warps=8,
     )
     launch(
         _pick_block, (count,), scores, winners, logits, cutoffs, rows, positions, tokens, settings,
-        seeds, deferred, last_tokens, seen, blocks, vocab, stride, BLOCKS=power_of_two(blocks),
-        BLOCK=block, num_warps=16,
+        seeds, deferred, last_tokens, seen, token_ids, blocks, vocab, stride,
+        BLOCKS=power_of_two(blocks), BLOCK=block, num_warps=16,
     )
