@@ -37,7 +37,7 @@ def fusing(mlp):
     return replace(mlp, fuses_norm=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", MODELS)
 def test_a_fused_step_matches_the_plain_one(tmp_path, request, family, device):
     folder = tiny.plain(tmp_path, family, **MODELS[family]).folder

@@ -42,9 +42,7 @@ class MoE:
     down: Experts
     fuses_norm: bool  # its shortest steps take the norm into their own kernels
     limit: float  # selects the activation, as in `experts`
-    shared: SharedExpert | None = (
-        None  # if the spec has one and this is None, it is the last expert
-    )
+    shared: SharedExpert | None = None  # if only the spec has one, it is the last expert
     choice_bias: Tensor | None = None  # float32, for sigmoid routing
     gains: Tensor | None = None  # multiply each expert's weight
 
@@ -75,7 +73,8 @@ class MoE:
     ) -> Tensor:
         norms = norm.weight, router_norm.weight, norm.eps
         router = self.router.weight.values, self.router.bias
-        return fused_moe(residual, delta, *norms, *router, slots, *self._rule + self._operands)
+        terms: tuple[Any, ...] = *norms, *router, slots, *self._rule, *self._operands
+        return fused_moe(residual, delta, *terms)
 
     def run(self, x: Tensor, logits: Tensor, slots: Tensor | None) -> Tensor:
         ids, weights = route(logits, slots, *self._rule)

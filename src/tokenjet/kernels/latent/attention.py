@@ -165,7 +165,7 @@ def _latent_attention(
             store_part(parts, part_logs, part, acc, top, total, own > 0, RANK)
 
 
-def _tile_for(q: Tensor, rank: int, rope: int) -> tuple[Any, int, dict[str, int]]:
+def _tile_for(q: Tensor, rank: int, rope: int) -> tuple[Any, int, dict[str, Any]]:
     """The kernel, the queries of a program, and its other options."""
     if attention_hopper.suits(q, rank, rope):
         return attention_hopper.latent_hopper, attention_hopper.QUERIES, {}

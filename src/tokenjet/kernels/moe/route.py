@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     bias, a group's is that of its best two, and experts come from the best `open_groups`.
     """
 
-    count: int
+    per_token: int
     normalize: bool  # the chosen scores sum to 1
     bias: Tensor | None = None
     groups: int = 1
@@ -42,7 +42,7 @@ class Rule(NamedTuple):
 
     @property
     def places(self) -> int:
-        return self.count + bool(self.shared)
+        return self.per_token + bool(self.shared)
 
     def experts(self, logits: Tensor) -> int:
         return logits.shape[1] - GATE_LOGITS * (self.shared == "gated")
@@ -56,7 +56,7 @@ class Rule(NamedTuple):
         experts = self.experts(logits)
         return dict(
             bias=self.bias, gains=self.gains, scale=self.scale, LOGITS=logits.shape[1],
-            EXPERTS=experts, COUNT=self.count, NORMALIZE=self.normalize, GROUPS=self.groups,
+            EXPERTS=experts, COUNT=self.per_token, NORMALIZE=self.normalize, GROUPS=self.groups,
             OPEN=self.open_groups, SHARED=self.shared, BE=power_of_two(experts),
             BC=power_of_two(self.places),
         )
@@ -72,12 +72,12 @@ def _by_sigmoid(logits: Tensor, bias: Tensor, rule: Rule) -> tuple[Tensor, Tenso
     if rule.open_groups < rule.groups:
         closed = _best(merits.topk(2).values.sum(2), rule.groups)[:, rule.open_groups :, None]
         merits = merits.scatter(1, closed.expand(-1, -1, merits.shape[2]), -math.inf)
-    weights = scores.gather(1, ids := _best(merits.flatten(1), rule.count))
+    weights = scores.gather(1, ids := _best(merits.flatten(1), rule.per_token))
     return ids, weights / (weights.sum(1, keepdim=True) + 1e-20) if rule.normalize else weights
 
 
 def _by_softmax(logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    best = logits.gather(1, ids := _best(logits, rule.count))
+    best = logits.gather(1, ids := _best(logits, rule.per_token))
     return ids, best.softmax(1) if rule.normalize else logits.softmax(1).gather(1, ids)
 
 
