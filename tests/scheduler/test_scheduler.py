@@ -104,7 +104,8 @@ def random_limits(rng):
     windows = rng.choice([(0,), (0,), (8,), (0, 8), (5, 0), (1,), (3, 17), (0, 0, 4, 33)])
     least = least_blocks(max_len, step_tokens, size, windows)
     blocks = int(least * rng.choice([1, 1, 1.3, 2, 6]))
-    return make_limits(max_len, rng.choice([1, 3, 12, 12]), step_tokens, size, blocks, windows)
+    limits = make_limits(max_len, rng.choice([1, 3, 12, 12]), step_tokens, size, blocks, windows)
+    return replace(limits, ridge_tokens=rng.choice([0, 4, 16]))
 
 
 def with_drafts(limits, most):
@@ -120,6 +121,7 @@ def test_any_traffic_gets_the_right_tokens_and_leaks_no_block(
 ):
     monkeypatch.setattr("tokenjet.scheduler.scheduler.HEADROOM_TOKENS", headroom)
     monkeypatch.setattr("tokenjet.scheduler.scheduler.FEWEST_SAVED_READS", 1)
+    monkeypatch.setattr("tokenjet.scheduler.scheduler.FEWEST_CARRIERS", 1)
     monkeypatch.setattr("tokenjet.scheduler.scheduler.DOUBLE_COST_POSITION", 16 + first_seed)
     preemptions = hits = 0
     for seed in range(first_seed, first_seed + 30):
@@ -186,6 +188,29 @@ def test_requests_of_one_step_share_their_prefix():
         driver.add(range(21), 3, seed)
     driver.drain()
     assert driver.runner.plans[0].counts.tolist() == [1, 1, 1, 21]
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prompts", "step_tokens"),
+    [
+        (4, [40], [16, 16, 16, 8, 4]),
+        (4, [100], [80, 16, 16, 4]),
+        (4, [30, 30], [48, 16, 8, 4]),
+        (4, [12], [16, 4]),
+        (3, [40], [43, 3]),
+    ],
+)
+def test_a_prompt_s_end_is_spread_over_steps_that_decode(decodes, prompts, step_tokens):
+    limits = make_limits(max_model_len=128, rows=8, step_tokens=128, blocks=400)
+    driver = Driver(replace(limits, ridge_tokens=16))
+    for index in range(decodes):
+        driver.add([index], 50)
+    driver.step()
+    for index, length in enumerate(prompts):
+        driver.add([10 + index] * length, 1)
+    driver.drain()
+    found = [plan.counts.sum() for plan in driver.runner.plans[1:]]
+    assert found[: len(step_tokens)] == step_tokens
 
 
 def test_salts_keep_caches_apart():

@@ -69,6 +69,7 @@ class Limits:
     drafts: DraftLimits | None = None
     adapter_slots: int = 0
     adapter_pieces: int = 0  # the steps beside which an adapter is copied to its slot
+    ridge_tokens: int = 0  # above 0: so many cost a step little more than reading the weights
     short_context: int = 0  # above 0: a longer sequence has other KV for all of its tokens
 
 

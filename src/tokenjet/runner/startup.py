@@ -17,6 +17,8 @@ from tokenjet.core.errors import SettingError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.drafters import Sizes, load_drafter
 from tokenjet.kernels.launch import compiling
+from tokenjet.layers.mlp import MLP
+from tokenjet.model.decoder import Decoder
 from tokenjet.model.invariant import make_invariant, require_invariance
 from tokenjet.ops.invariance import invariance
 from tokenjet.quant.fp8 import require_fp8
@@ -38,6 +40,8 @@ if TYPE_CHECKING:  # a single rank does not pay for importing this
 logger = logging.getLogger("tokenjet")
 
 _CPU_CACHE_BYTES = 4 * GIB
+_RIDGE_TOKENS = 256  # an H100 multiplies by so many in the time that it reads, in FP8 or 16 bits
+_HEAVY_MLP_BYTES = 128 << 20  # a lighter layer saves less than a further chunk's attention costs
 
 
 def start_runner(
@@ -106,7 +110,8 @@ def _start(
     if adapters := runner.adapters:
         limits = replace(limits, adapter_slots=settings.max_loras, adapter_pieces=adapters.pieces)
     short = source.spec.short_context(setup.max_len)
-    runner.limits = replace(limits, drafts=runner.drafts, short_context=short)
+    ridge = _ridge_tokens(runner.model) if keys else 0
+    runner.limits = replace(limits, drafts=runner.drafts, ridge_tokens=ridge, short_context=short)
     logger.info(
         "KV cache: %.2f GiB on %s, for %s tokens in every layer. Context: %s tokens%s.",
         limits.num_blocks * layout.block_bytes / GIB,
@@ -131,6 +136,15 @@ def _start(
     if group is not None:
         group.gather("ready")
     return runner
+
+
+def _ridge_tokens(model: Decoder) -> int:
+    """0 where small chunks do not pay: each reads nearly all experts, or a recurrent state."""
+    mlp = model.layers[-1].mlp
+    if model.spec.has_experts or model.spec.is_recurrent or not isinstance(mlp, MLP):
+        return 0
+    nbytes = mlp.gate_up.weight.values.nbytes + mlp.down.weight.values.nbytes
+    return _RIDGE_TOKENS if nbytes >= _HEAVY_MLP_BYTES else 0
 
 
 def _load(

@@ -26,6 +26,7 @@ HEADROOM_TOKENS = 64
 # While others decode, a chunk that starts this deep in its prompt costs twice its tokens of the
 # budget, for its attention. So it keeps them waiting about as long as a first chunk does.
 DOUBLE_COST_POSITION = 16384
+FEWEST_CARRIERS = 4  # decodes beside which a prompt is spread over steps
 FEWEST_SAVED_READS = 8192  # in tokens: what a shared prefix must save to be named in a plan
 
 _NON_FINITE_ERROR = (
@@ -193,11 +194,11 @@ class Scheduler:
         plan = StepPlan(plan.rows, starts, plan.counts, plan.samples, (), writes, *shared)
         return Step(plan, rows, last.tickets)
 
-    def _plan_anew(self, num_drafts: int, paused: Collection[int]) -> Step | None:
+    def _plan_anew(self, wanted_drafts: int, paused: Collection[int]) -> Step | None:
         state = self._rows
         if self._waiting and state.by_group:
             self._share_fairly()
-        rows, starts, counts, budget = self._continue_running(num_drafts, paused)
+        rows, starts, counts, budget = self._continue_running(wanted_drafts, paused)
         decoding = len(rows) > 0 and bool(starts[0] >= state.admitted[rows[0]])  # the oldest
         admissions, entries = self._admit_waiting(budget, decoding)
         if admissions:
@@ -205,11 +206,12 @@ class Scheduler:
         if not len(rows):
             return None
         decodes = starts >= state.admitted[rows]
-        if num_drafts:
-            num_drafts = self._fit_drafts(num_drafts, counts, decodes)
-            if not num_drafts:  # their blocks stay, for later steps
-                state.planned[rows] -= (withdrawn := (counts - 1) * decodes)
-                counts = counts - withdrawn
+        num_drafts = wanted_drafts and self._fit_drafts(wanted_drafts, counts, decodes)
+        if num_drafts == 0 < wanted_drafts:  # their blocks stay, for later steps
+            state.planned[rows] -= (withdrawn := (counts - 1) * decodes)
+            counts = counts - withdrawn
+        elif self._limits.ridge_tokens and np.count_nonzero(decodes) >= FEWEST_CARRIERS:
+            self._spread(int(rows[-1]), counts, int(np.maximum(counts, 1 + num_drafts).sum()))
         if len(rows) > 1:
             # One token, then decodes with drafts, each by context. Then the chunks, as they were.
             key = np.where(counts == 1, -starts, np.where(decodes, 2**31 - starts, 2**32))
@@ -251,6 +253,20 @@ class Scheduler:
         tokens = np.maximum(counts, 1 + wanted).sum()
         fits = len(counts) <= limits.most_mixed_sequences and tokens <= limits.most_mixed_tokens
         return wanted if fits else 0
+
+    def _spread(self, row: int, counts: Indices, tokens: int) -> None:
+        """Leaves the end of the last entry, if it is a chunk, to the next two steps or so.
+
+        Those read the weights for their decodes anyway, which hides some arithmetic. This step
+        ends on a multiple of the ridge, which the GEMMs' tiles fit.
+        """
+        scored = self._rows.sequences[row].prompt_logprobs is not None  # its steps have no graph
+        if self._unpublished[-1:] == [row] and not scored:  # else another may count on its KV
+            ridge = self._limits.ridge_tokens
+            most = min(counts[-1] - 2, 2 * ridge)
+            put_off = max(most - (most - tokens) % ridge, 0)
+            counts[-1] -= put_off
+            self._rows.planned[row] -= put_off
 
     def _find_shared_prefix(
         self, rows: Indices, starts: Indices, counts: Indices
