@@ -134,7 +134,8 @@ def test_drafts_change_no_token_on_a_gpu(tmp_path, monkeypatch, family, method):
     with model.llm(**CPU, **SMALL) as llm:
         expected = llm.generate(*requests, use_tqdm=False)
     settings = SMALL | dict(dtype="float32", device="cuda", kv_cache_memory_bytes=1 << 22)
-    with model.llm(**settings, speculative_config=config) as llm:
+    given = None if method == "mtp" else config  # a checkpoint's own head is the default
+    with model.llm(**settings, speculative_config=given) as llm:
         keys = replays(with_graphs(llm, monkeypatch))
         assert_same_answers(llm.generate(*requests, use_tqdm=False), expected)
         assert stats_of(llm).accepted_by_position[1] or method in HEADS

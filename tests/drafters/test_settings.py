@@ -8,6 +8,8 @@ from tests.runner.test_runner import runner_of
 from tokenjet.core.errors import CheckpointError, SettingError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.runner import warm_up
+from tokenjet.source import open_model
+from tokenjet.source.drafts import open_drafter
 
 SYNTHETIC = dict(method="ngram", rejection_sample_method="synthetic")
 
@@ -98,3 +100,19 @@ def test_warming_up_leaves_the_engine_right(tmp_path, monkeypatch, method):
         warm_up.run_step(runner_of(llm), 40, costliest=True)
         outputs = tiny.generate(llm, tiny.prompts(3, 19))
     assert model.errors(outputs).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "drafts"),
+    [
+        ({}, True),
+        (dict(speculative_config=dict(num_speculative_tokens=0)), False),
+        (dict(batch_invariant=True), False),
+        (dict(enable_sleep_mode=True), False),
+        (dict(tensor_parallel_size=2), False),
+    ],
+)
+def test_a_checkpoints_own_head_is_the_default_in_a_plain_engine(model, settings, drafts):
+    source, given = open_model(model.folder), EngineSettings(str(model.folder), **settings)
+    assert (open_drafter(given, source, offer_own_head=True) is not None) == drafts
+    assert open_drafter(given, source) is None

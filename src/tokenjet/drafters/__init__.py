@@ -6,11 +6,11 @@ from tokenjet.checkpoint import Loader
 from tokenjet.drafters.base import Drafter, Sizes
 from tokenjet.drafters.draft_model import DraftModel
 from tokenjet.drafters.eagle3 import Eagle3
-from tokenjet.drafters.mtp import Mtp
+from tokenjet.drafters.mtp import Mtp, find_head
 from tokenjet.drafters.ngram import Ngram
 from tokenjet.source.drafts import DraftSource
 
-__all__ = ["Drafter", "Sizes", "load_drafter"]
+__all__ = ["Drafter", "Sizes", "find_head", "load_drafter"]
 
 
 def load_drafter(source: DraftSource, target: Loader, sizes: Sizes, loading: ExitStack) -> Drafter:

@@ -31,7 +31,7 @@ class _Names(NamedTuple):
     norm: str
 
 
-def _find_names(loader: Loader) -> _Names:
+def find_head(loader: Loader) -> _Names | None:
     """As Qwen stores it, or as DeepSeek and GLM do: behind the model's last layer."""
     last = f"model.layers.{len(loader.spec.layers)}"
     qwen = "layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
@@ -42,10 +42,7 @@ def _find_names(loader: Loader) -> _Names:
     ):
         if f"{names.token_norm}.weight" in loader:
             return names
-    raise SettingError(
-        "speculative_config's method is mtp, but the checkpoint has no MTP head: no tensors under "
-        f"mtp or {last}. Use a checkpoint that kept its head, another method, or leave it out."
-    )
+    return None
 
 
 class Mtp(Head):
@@ -53,7 +50,13 @@ class Mtp(Head):
 
     def __init__(self, loader: Loader, sizes: Sizes) -> None:
         super().__init__(loader, sizes)
-        spec, names, width = loader.spec, _find_names(loader), loader.spec.hidden_size
+        spec, names, width = loader.spec, find_head(loader), loader.spec.hidden_size
+        if names is None:
+            raise SettingError(
+                "speculative_config's method is mtp, but the checkpoint has no MTP head: no "
+                f"tensors under mtp or model.layers.{len(spec.layers)}. Use a checkpoint that kept "
+                "its head, another method, or leave it out."
+            )
         like = [layer for layer in spec.layers if not isinstance(layer.mixer, DeltaNetSpec)][-1]
         own = replace(like, name=names.layer, mlp=spec.layers[-1].mlp)
         (layer,) = build_layers(loader, (own,), sizes.max_len)

@@ -15,7 +15,7 @@ from tokenjet.checkpoint import Loader, Shard, build_decoder
 from tokenjet.checkpoint.update import Weights
 from tokenjet.core.errors import SettingError
 from tokenjet.core.settings import EngineSettings
-from tokenjet.drafters import Sizes, load_drafter
+from tokenjet.drafters import Sizes, find_head, load_drafter
 from tokenjet.kernels.launch import compiling
 from tokenjet.layers.mlp import MLP
 from tokenjet.model.decoder import Decoder
@@ -155,9 +155,12 @@ def _load(
         require_fp8(torch.empty(0, device=setup.device))
     on_gpu, to_fp8 = setup.device.type == "cuda", settings.quantization == "fp8"
     shard = Shard() if group is None else Shard(group.rank, group.size)
-    drafts, speculator = open_drafter(settings, source), None
     loader = Loader(source, setup.dtype, setup.device, to_fp8, shard, settings.enable_lora)
     with loader, ExitStack() as loading:
+        drafts, speculator = (
+            open_drafter(settings, source, on_gpu and bool(find_head(loader))),
+            None,
+        )
         model, reduce = build_decoder(loader, setup.max_len), None
         weights = Weights(model, loader, setup.max_len)
         if group is not None:
@@ -169,6 +172,11 @@ def _load(
             reduce = AllReduce(group, setup.max_tokens, model.spec.hidden_size, setup.dtype)
             model = join_ranks(model, reduce)
         if drafts is not None:
+            if settings.speculative_config is None:
+                logger.info(
+                    "Drafting with the checkpoint's MTP head. To go without, set "
+                    'speculative_config to {"num_speculative_tokens": 0}.'
+                )
             columns = 1 + drafts.config.num_speculative_tokens
             sizes = Sizes(
                 setup.max_seqs, setup.max_len, setup.max_tokens, setup.block_size, columns

@@ -29,9 +29,12 @@ class DraftSource:
     head: HeadSpec | None = None
 
 
-def open_drafter(settings: EngineSettings, target: ModelSource) -> DraftSource | None:
+def open_drafter(
+    settings: EngineSettings, target: ModelSource, offer_own_head: bool = False
+) -> DraftSource | None:
     if settings.speculative_config is None:
-        return None
+        own = offer_own_head and target.spec.pooling is None and _suits_a_head(settings)
+        return DraftSource(SpeculativeConfig.of({"method": "mtp"}), target) if own else None
     config = SpeculativeConfig.of(settings.speculative_config)
     if not config.num_speculative_tokens:
         return None
@@ -57,6 +60,13 @@ def open_drafter(settings: EngineSettings, target: ModelSource) -> DraftSource |
             )
     _check_fit(name, "vocabulary", model.spec.vocab_size, target.name, target.spec.vocab_size)
     return DraftSource(config, model, head)
+
+
+def _suits_a_head(settings: EngineSettings) -> bool:
+    """Each rank would hold all of it, and it follows neither adapters nor new weights."""
+    changes = settings.enable_lora or settings.enable_sleep_mode
+    plain = not (changes or settings.enforce_eager or settings.batch_invariant)
+    return plain and settings.tensor_parallel_size == 1
 
 
 def _is_head(config: Fields) -> bool:
