@@ -65,6 +65,7 @@ _PLAIN = partial(Tile, gluon=False)
 # Each is an op, a kernel, and what makes their arguments.
 PACKED = {
     "packed-row": _linear(Row(128, 4), 1, 32, 4496, gated=True),
+    "packed-row-ahead": _linear(Row(128, 8, ahead=True), 1, 16, 8464),
     "packed-row-uint8": _linear(Row(128, 4), 1, 16, 2064, kind="uint8", group=64, dtype=F16),
     "packed-row-short": _linear(Row(128, 4), 1, 16, 1000, kind="uint4", group=32),
     "packed-gluon": _linear(Tile(16, 64, 4), 19, 96, 912, gated=True),

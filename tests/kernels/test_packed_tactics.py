@@ -1,5 +1,7 @@
 """The tactics that untuned shapes get can run them, on any card, and are right on this one."""
 
+import json
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ from tests.kernels.checks import error, moved
 from tests.kernels.packed_cases import BF16, F32, experts_args, linear_args
 from tokenjet.kernels import launch
 from tokenjet.kernels.packed import experts, linear
+from tokenjet.ops.cache import SHIPPED_DIR
+from tokenjet.ops.invariance import invariance
 
 CARDS = launch.Card(80, 108, 166912), launch.Card(89, 128, 101376), launch.Card(90, 132, 232448)
 FORMS = [{}, dict(kind="uint8", group=32), dict(kind="e2m1", group=16), dict(dtype=F32)]
@@ -25,6 +29,31 @@ def test_the_default_takes_the_call_and_holds_for_its_whole_bucket(monkeypatch, 
             name = module._default(*(args := make(rows)))
             assert name in [tactic.name for tactic in tunable.candidates(*args)]
             assert chosen.setdefault(tunable.bucket(*args), name) == name
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: str(card.capability))
+@pytest.mark.parametrize("form", [*FORMS, dict(ordered=True)], ids=str)
+def test_invariance_allows_a_triton_tile_only_as_the_one_tactic(monkeypatch, card, form):
+    monkeypatch.setattr(launch, "_describe", lambda device: card)
+    for module, tunable, make in (
+        (linear, linear.PACKED_LINEAR, lambda rows: linear_args(rows, 256, 1024, **form)),
+        (linear, linear.PACKED_LINEAR, lambda rows: linear_args(rows, 256, 1000, **form)),
+        (experts, experts.PACKED_EXPERTS, lambda rows: experts_args(rows, **form)),
+    ):
+        allowed = set()
+        for args in map(make, (1, 16, 30, 120, 700, 1100)):
+            with invariance():
+                names = {tactic.name for tactic in tunable.candidates(*args)}
+                assert module._default(*args) in names
+            allowed |= names
+        assert len(allowed) == 1 or all(n.startswith(("gluon", "widened")) for n in allowed)
+
+
+def test_each_shipped_winner_is_a_tactic():
+    entries = json.loads((SHIPPED_DIR / "h100.json").read_text())["entries"]
+    own = [winners for key, winners in entries.items() if key.startswith(linear.PACKED_LINEAR.name)]
+    names = {tactic.name for tactic in linear.PACKED_LINEAR.tactics}
+    assert own and all(set(winners.values()) <= names for winners in own)
 
 
 @pytest.mark.gpu

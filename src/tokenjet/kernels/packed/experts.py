@@ -77,15 +77,16 @@ def run(runner: Row | Tile, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any)
 
 
 _ANY = Tile(16, 32, 1, gluon=False)
+_GLUON, _PORTABLE = Tile(16, 64, 5), Tile(64, 64, 2, gluon=False)
 # Best first, each with the highest load, in tokens for an average expert, that it is chosen for.
 _RUNNERS: dict[Row | Tile, float] = {
     Row(128, 4): 0.25,
-    Tile(16, 64, 5): 8,
+    _GLUON: 8,
     Tile(32, 128, 4, warps=8): 16,
     Tile(64, 128, 4, warps=8): 64,
     Tile(128, 128, 3, warps=8): torch.inf,
     Tile(16, 64, 3, gluon=False): 16,
-    Tile(64, 64, 2, gluon=False): torch.inf,
+    _PORTABLE: torch.inf,
 }
 
 
@@ -93,14 +94,23 @@ def _load(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *rest: Any) -> fl
     return power_of_two(len(x)) * ids.shape[1] / len(up)
 
 
-def _takes(runner: Row | Tile, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> bool:
-    up, down = _matrices(*rest)
-    if isinstance(runner, Row) and (is_invariant() or _load(x, ids, weights, *rest) > 1):
-        return False
+def _runs(runner: Row | Tile, x: Tensor, up: Matrix, down: Matrix) -> bool:
     if isinstance(runner, Row) or runner.gluon:
         if up.order is not None or down.order is not None or up.rows % 32:
             return False
-    return runner.takes(x, up) and runner.takes(x, down)
+    return runner == _ANY or (runner.takes(x, up) and runner.takes(x, down))
+
+
+def _takes(runner: Row | Tile, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> bool:
+    operands = x, *_matrices(*rest)
+    if isinstance(runner, Row):
+        if is_invariant() or _load(x, ids, weights, *rest) > 1:
+            return False
+    elif is_invariant():  # see `Tile`
+        best = next(tile for tile in (_GLUON, _PORTABLE, _ANY) if _runs(tile, *operands))
+        if runner != best and not (runner.gluon and best.gluon):
+            return False
+    return _runs(runner, *operands)
 
 
 def _default(*args: Any) -> str:
@@ -116,7 +126,7 @@ def _describe(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> str:
 PACKED_EXPERTS = Tunable(
     "tokenjet::packed_experts", reference=packed_experts.reference,
     tactics=[
-        Tactic("any", partial(run, _ANY)),
+        Tactic("any", partial(run, _ANY), partial(_takes, _ANY)),
         *(Tactic(str(r), partial(run, r), partial(_takes, r)) for r in _RUNNERS),
     ],
     dynamic={0: 0, 1: 0, 2: 0}, buckets=BUCKETS, default=_default, weights=(3, 4, 8, 9),

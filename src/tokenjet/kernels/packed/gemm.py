@@ -95,7 +95,12 @@ def widen(w: Matrix, columns: int) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """Multiplies tiles of `tokens` × `rows`, over at most `splits` parts of the inputs."""
+    """Multiplies tiles of `tokens` × `rows`, over at most `splits` parts of the inputs.
+
+    Gluon's tiles add up runs of 16 inputs, in order, as the 16-bit GEMMs do. In the others, Triton
+    picks which inputs share an instruction, and picks by the tile. So under invariance, a weight
+    that Gluon cannot take has just one tile.
+    """
 
     tokens: int
     rows: int

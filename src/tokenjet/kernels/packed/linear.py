@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -67,16 +68,18 @@ class Widened:
 
 
 Runner = Row | Tile | Widened
-ROWS = [Row(128, 4), Row(128, 8), Row(64, 4), Row(64, 8)]
-# Tokens, weight rows, stages, splits and warps.
+ROWS = [Row(128, 8), Row(128, 8, ahead=True), Row(128, 16)]
+# Tokens, weight rows, stages and the most splits.
 TILES = [
     Tile(tokens, rows, stages, splits, rows // 16)
-    for tokens, rows, stages in (
-        (16, 64, 6), (16, 128, 6), (32, 64, 5), (32, 128, 5), (64, 128, 4), (128, 128, 4),
-        (256, 128, 3),
+    for tokens, rows, stages, most in (
+        (16, 64, 6, 8), (16, 128, 6, 8), (32, 64, 5, 4), (32, 128, 5, 8), (64, 128, 4, 8),
+        (128, 128, 4, 4), (256, 128, 3, 2),
     )
     for splits in (1, 2, 4, 8)
+    if splits <= most
 ] + [Tile(tokens, 64, 3, splits, gluon=False) for tokens in (16, 64) for splits in (1, 4)]
+_PORTABLE = Tile(64, 64, 3, gluon=False)
 
 
 def _matrix(codes: Tensor, scales: Tensor, zeros: Tensor | None, floating: bool) -> Matrix:
@@ -95,16 +98,24 @@ def run(runner: Runner, x: Tensor, *rest: Any, out: Tensor | None = None) -> Ten
     return y
 
 
+def _bucket(x: Tensor) -> int:
+    return BUCKETS[bisect_left(BUCKETS[:-1], len(x))]
+
+
 def _programs(tile: Tile, x: Tensor, w: Matrix) -> int:
-    return cdiv(power_of_two(len(x)), tile.tokens) * cdiv(w.rows, tile.rows) * tile.splits
+    return cdiv(_bucket(x), tile.tokens) * cdiv(w.rows, tile.rows) * tile.splits
 
 
 def _takes(runner: Runner, x: Tensor, *rest: Any) -> bool:
     """Whether `runner` can run this GEMM, and is near enough to its size to be worth timing."""
     w, tokens = _matrix(*rest[:4]), max(power_of_two(len(x)), 16)
+    if is_invariant() and not TILES[0].takes(x, w) and _PORTABLE.takes(x, w):
+        return runner == _PORTABLE  # see `Tile`
     if isinstance(runner, Row):
         return len(x) == 1 and runner.takes(x, w) and not is_invariant()
     if isinstance(runner, Tile):
+        if not runner.gluon and TILES[0].takes(x, w):
+            return False
         crowded = _programs(runner, x, w) > 8 * card(x).multiprocessors
         short = w.chunks < 2 * runner.splits
         if runner.splits > 1 and (is_invariant() or rest[5] or crowded or short):
@@ -113,22 +124,27 @@ def _takes(runner: Runner, x: Tensor, *rest: Any) -> bool:
     return True
 
 
+def _microseconds(runner: Runner, x: Tensor, w: Matrix) -> float:
+    """An estimate, fitted to an H100's times for 4-bit weights."""
+    if isinstance(runner, Row):
+        return 0
+    if isinstance(runner, Widened):
+        return 8 + w.rows * x.shape[1] * (1 + _bucket(x) / 440) / 1e6
+    # The busiest multiprocessor sets the time. A program costs it two rows, and unpacking a row
+    # as much as 32 tokens.
+    rows = cdiv(_programs(runner, x, w), card(x).multiprocessors) * (runner.rows + 2)
+    chunk = 0.13 + rows * (runner.tokens + 32) / 23_000
+    sums = (runner.splits > 1) * runner.splits * _bucket(x) * w.rows / 400_000
+    return 3 + cdiv(w.chunks, runner.splits) * chunk + sums
+
+
 def _default(x: Tensor, *rest: Any) -> str:
     """What usually wins on an H100, for shapes that were never tuned."""
-    w, gpu = _matrix(*rest[:4]), card(x)
-    if _takes(row := Row(128, 4), x, *rest):
-        return str(row)
-    tiles = [tile for tile in TILES if _takes(tile, x, *rest)]
-    if not tiles or len(x) > (512 if tiles[0].gluon else 128):
-        return str(Widened())
-
-    def rank(tile: Tile) -> tuple[bool, int, int, int]:
-        # Unpacking is bound by latency, so each multiprocessor needs a dozen warps or so.
-        wanted = gpu.multiprocessors * (12 if tile.tokens <= 32 else 6)
-        lacking = max(wanted - _programs(tile, x, w) * tile.warps, 0)
-        return not tile.gluon, -min(tile.tokens, 128), lacking, tile.splits
-
-    return str(min(tiles, key=rank))
+    w, runners = _matrix(*rest[:4]), [r for r in _RUNNERS if _takes(r, x, *rest)]
+    # With more tokens the tiles lose to the first, which is `Widened` if that is allowed.
+    if len(x) > (1024 if TILES[0].takes(x, w) else 128):
+        return str(runners[0])
+    return str(min(runners, key=lambda runner: _microseconds(runner, x, w)))
 
 
 def _describe(x: Tensor, *rest: Any) -> str:
