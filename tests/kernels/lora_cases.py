@@ -24,10 +24,18 @@ def _shrink(tokens, inputs, width, dtype):
     return lora.lora_shrink, lora.lora_shrink_triton, *args
 
 
-def _expand(tokens, parts, rank, sizes, gated, dtype):
-    modules = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).int()
-    # Eighths, so that the order in which the parts are added changes no rounding.
-    low = torch.randint(-3, 4, (parts, tokens, len(sizes) * rank)) / 8
+def _lookup(tokens, width, dtype):
+    ids, rows = torch.randint(-1, 9, (tokens,)).int(), torch.randint(5, (tokens,)).int()
+    ids[::3], ids[1] = -1, 1 << 30
+    last_tokens = torch.randint(9, (5, 3)).int()[:, 1]
+    args = ids, rows, last_tokens, _in_bank(width, 9, dtype), _slots(tokens), 1.7
+    return lora.lora_lookup, lora.lora_lookup_triton, *args
+
+
+def _expand(tokens, rank, sizes, gated, dtype, owners=None):
+    owners = torch.tensor(owners or range(len(sizes)))
+    modules = owners.repeat_interleave(torch.tensor(sizes)).int()
+    low = torch.randn(tokens, (int(owners.max()) + 1) * rank).to(dtype) / 4
     y, b = torch.randn(tokens, sum(sizes)).to(dtype), _in_bank(sum(sizes), rank, dtype)
     ops = lora.lora_expand, lora.lora_expand_triton
     if gated:
@@ -37,14 +45,17 @@ def _expand(tokens, parts, rank, sizes, gated, dtype):
 
 LORA = {
     "lora-shrink-one": lambda: _shrink(1, 4096, 16, BF16),
+    "lora-shrink-few": lambda: _shrink(4, 16400, 16, F16),
     "lora-shrink-float32": lambda: _shrink(40, 200, 96, F32),
-    "lora-shrink-long": lambda: _shrink(1030, 328, 64, F16),
-    "lora-expand-one": lambda: _expand(1, 16, 16, (256, 64, 64), False, BF16),
-    "lora-expand-few": lambda: _expand(9, 16, 48, (150, 6, 4), False, F32),
-    "lora-expand-float32": lambda: _expand(40, 8, 64, (150, 6, 4, 4), False, F32),
-    "lora-expand-long": lambda: _expand(1030, 2, 48, (80,), False, F16),
-    "lora-embedding": lambda: _expand(3, 1, 16, (64,), False, BF16),
-    "lora-embedding-tiles": lambda: _expand(20, 1, 16, (64,), False, BF16),
-    "lora-swiglu": lambda: _expand(13, 16, 16, (200, 200), True, BF16),
-    "lora-swiglu-long": lambda: _expand(1030, 2, 32, (48, 48), True, BF16),
+    "lora-shrink-mixed": lambda: _shrink(70, 1040, 16, BF16),
+    "lora-shrink-long": lambda: _shrink(400, 328, 48, F16),
+    "lora-lookup": lambda: _lookup(20, 48, BF16),
+    "lora-expand-one": lambda: _expand(1, 16, (256, 64, 64), False, BF16),
+    "lora-expand-few": lambda: _expand(9, 48, (150, 6, 4), False, F32),
+    "lora-expand-float32": lambda: _expand(40, 64, (150, 6, 4, 4), False, F32),
+    "lora-expand-mixed": lambda: _expand(70, 16, (128, 32, 32), False, BF16, (0, 1, 0)),
+    "lora-expand-long": lambda: _expand(400, 48, (80,), False, F16),
+    "lora-swiglu": lambda: _expand(13, 16, (200, 200), True, BF16),
+    "lora-swiglu-long": lambda: _expand(400, 32, (48, 48), True, BF16),
+    "lora-swiglu-uneven": lambda: _expand(70, 16, (40, 88, 128), True, BF16),
 }

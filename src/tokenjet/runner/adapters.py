@@ -19,7 +19,7 @@ from tokenjet.core.errors import CheckpointError, RequestError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.core.step import StepPlan
 from tokenjet.kernels.launch import cdiv
-from tokenjet.kernels.lora import lora_expand
+from tokenjet.kernels.lora import lora_expand, lora_lookup
 from tokenjet.layers.adapted import Adapted
 from tokenjet.layers.linear import Linear
 from tokenjet.model.decoder import Decoder
@@ -48,6 +48,7 @@ class AdaptedModels(NamedTuple):
 class _Packed(NamedTuple):
     row: Tensor
     digest: bytes
+    has_head: bool
 
 
 class Adapters:
@@ -70,7 +71,7 @@ class Adapters:
 
         _map_linears(model, note)
         self._layout = layout = AdapterLayout(source, linears, settings.max_lora_rank)
-        self.launches = 2 * len(linears)  # what they add to a step
+        self.launches = 3 * len(linears)  # the most that they add to a step
         self._bank = torch.zeros(
             settings.max_loras, layout.size, dtype=setup.dtype, device=setup.device
         )
@@ -84,24 +85,30 @@ class Adapters:
         self._reader = ThreadPoolExecutor(1, "tokenjet-adapters")
 
         # Each list starts on a 16-byte boundary, or kernels would be compiled twice.
-        sizes = [cdiv(n, 4) * 4 for n in [max(setup.max_seqs, setup.max_tokens)] * 3]
+        sizes = [cdiv(n, 4) * 4 for n in [max(setup.max_seqs, setup.max_tokens)] * 4]
         self._ends = np.cumsum(sizes[:-1])
         self._lists = torch.full((sum(sizes),), -1, dtype=torch.int32, device=setup.device)
-        by_sequence, self._by_token, self._token_rows = self._lists.split(sizes)
+        by_sequence, heads, self._by_token, self._token_rows = self._lists.split(sizes)
         self._scored = torch.full_like(self._by_token, -1)
         self._ring, self._sent = ring(sum(sizes), setup.device), b""
         self._row_slots = np.full(setup.max_seqs, -1, np.int32)
+        # Few adapters have the head, whose B is as large as those of three or four layers.
+        self._head = model.lm_head.parts
+        self._head_slots = np.full(settings.max_loras + 1, -1, np.int32)  # the last is for -1
 
         @cache
         def tensors(parts: Parts) -> tuple[Tensor, Tensor, Tensor]:
             return *layout.matrices(self._bank, parts), layout.modules(parts).to(setup.device)
 
-        def adapt(slots: Tensor) -> Any:
-            return _map_linears(
-                model, lambda x: replace(x, weight=Adapted(x.weight, *tensors(x.parts), slots))
-            )
+        def adapt(slots: Tensor, head_slots: Tensor) -> Any:
+            def change(linear: Any) -> Any:
+                own = head_slots if linear is model.lm_head else slots
+                return replace(linear, weight=Adapted(linear.weight, *tensors(linear.parts), own))
 
-        self.models = AdaptedModels(*map(adapt, (self._by_token, by_sequence, self._scored)))
+            return _map_linears(model, change)
+
+        lists = (self._by_token, heads), (by_sequence, heads), (self._scored, self._scored)
+        self.models = AdaptedModels(*(adapt(*pair) for pair in lists))
         self._embeddings = tensors(layout.embeddings) if layout.embeddings else None
         self._embedding_scale = model.spec.embedding_scale
 
@@ -153,11 +160,13 @@ class Adapters:
         """Send each token's slot, unless the last step had the same."""
         slots = self._row_slots.take(plan.rows)
         counts, by_logits = plan.spans, slots.repeat(1 + key.drafts)
-        if (sent := by_logits.tobytes() + counts.tobytes() + plan.rows.tobytes()) == self._sent:
+        heads = self._head_slots.take(by_logits)
+        sent = by_logits.tobytes() + heads.tobytes() + counts.tobytes() + plan.rows.tobytes()
+        if sent == self._sent:
             return
         staged, self._sent = next(self._ring), b""
         staged.array[:] = -1
-        lists = by_logits, slots.repeat(counts), plan.rows.repeat(counts)
+        lists = by_logits, heads, slots.repeat(counts), plan.rows.repeat(counts)
         for out, values in zip(np.split(staged.array, self._ends), lists, strict=True):
             out[: len(values)] = values
         self._lists.copy_(staged.first(len(staged.array)), non_blocking=True)
@@ -168,13 +177,9 @@ class Adapters:
         if self._embeddings is None:
             return
         (a, b, modules), count = self._embeddings, len(residual)
-        ids = token_ids.where(token_ids >= 0, last_tokens[self._token_rows[:count]])
-        slots = self._by_token[:count]
-        # Clamped, since drafts are garbage while kernels are only being compiled.
-        low = a[slots, :, ids.clamp_(0, a.shape[2] - 1)].float().contiguous()
-        if self._embedding_scale != 1:
-            low *= self._embedding_scale
-        lora_expand(residual, low[None], b, modules, slots)
+        rows, slots = self._token_rows[:count], self._by_token[:count]
+        low = lora_lookup(token_ids, rows, last_tokens, a, slots, float(self._embedding_scale))
+        lora_expand(residual, low, b, modules, slots)
 
     def scorer(self, row: int) -> Decoder:
         """The model whose head takes any tokens of this row."""
@@ -188,13 +193,14 @@ class Adapters:
         held, first = self._held[slot]
         if (first := first if held == adapter else 0) >= self._layout.size:
             return
-        piece, row = slice(first, first + count), self._packed[adapter].result().row
+        piece, packed = slice(first, first + count), self._packed[adapter].result()
+        self._head_slots[slot] = slot if packed.has_head else -1
         self._held[slot] = adapter, first  # in case of a Ctrl-C
         self._copying.add(slot)
         if self._copies:  # a step that is under way may still read the slot
             self._copies.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._copies) if self._copies else nullcontext():
-            self._bank[slot, piece].copy_(row[piece], non_blocking=True)
+            self._bank[slot, piece].copy_(packed.row[piece], non_blocking=True)
         self._held[slot] = adapter, piece.stop
 
     def _pack(self, path: str) -> _Packed:
@@ -202,7 +208,8 @@ class Adapters:
         with setup.on_device():
             pinned = setup.device.type == "cuda"
             row = torch.zeros(self._layout.size, dtype=setup.dtype, pin_memory=pinned)
-        return _Packed(row, self._layout.pack(adapter, row))
+        digest = self._layout.pack(adapter, row)
+        return _Packed(row, digest, bool(self._layout.matrices(row[None], self._head)[1].any()))
 
 
 def adapter_keys(keys: list[GraphKey]) -> list[GraphKey]:
