@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 
 from tests import tiny
 from tests.checkpoint.fp8_oracle import CPU, load_decoder
@@ -90,6 +91,13 @@ def test_a_packed_model_drafts_for_a_packed_model(tmp_path):
     config = dict(method="draft_model", model=str(draft.folder), num_speculative_tokens=2)
     with model.llm(**CPU, speculative_config=config) as llm:
         assert model.errors(tiny.generate(llm, tiny.prompts(5, 9), 6)).max() < 1e-3
+
+
+@pytest.mark.hub
+def test_a_trained_model_in_four_bits_matches(tmp_path, smollm, monkeypatch):
+    trained = transformers.AutoModelForCausalLM.from_pretrained(smollm)
+    monkeypatch.setattr(tiny, "random_model", lambda *args: trained)
+    assert_right(compressed(tmp_path, "W4A16_ASYM", group=64), 1)
 
 
 def test_four_bits_take_a_quarter_of_the_memory(tmp_path):
