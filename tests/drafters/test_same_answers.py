@@ -12,6 +12,7 @@ from tests.drafters.drafting import (
     stats_of,
 )
 from tests.runner.test_runner import interpreted, replays, with_graphs  # noqa: F401
+from tokenjet import SamplingParams
 
 METHODS = "ngram", "draft_model", "eagle3"
 HEADS = "eagle3", "mtp"
@@ -79,6 +80,15 @@ def test_a_recurrent_state_survives_drafts_prefix_hits_and_preemption(tmp_path, 
     few_blocks = SMALL | dict(kv_cache_memory_bytes=180 << 10)
     stats, _ = both(model, config, random_requests(13, 16, 60), **few_blocks)
     assert stats.preemptions and stats.prefix_cache_hits and stats.accepted_by_position[1]
+
+
+def test_a_prompt_of_one_token_beside_drafts_starts_from_an_empty_state(tmp_path, monkeypatch):
+    """The third request takes the blocks of the second one's state."""
+    draft_at_will(monkeypatch, stops=0, shorter=0)
+    model, config = tiny.plain(tmp_path, "qwen3_5_text"), drafter("ngram", None, None)
+    prompts = [{"prompt_token_ids": ids} for ids in tiny.prompts(5, 9, 1)]
+    params = [SamplingParams(temperature=0, logprobs=3, max_tokens=n) for n in (30, 2, 8)]
+    both(model, config, (prompts, params), **SMALL | dict(max_num_seqs=2))
 
 
 def test_fp8_weights_and_cache_change_no_token(tmp_path, monkeypatch):

@@ -34,8 +34,8 @@ def decode_args(heads, size, dtype):
 
 
 def _drafted():
-    """Rows and lengths: more tokens than taps, padding, and two near their sequence's start."""
-    lengths = [[70, 71, 72, 73, 74, 75], [0] * 6, [2, 3, 0, 0, 0, 0], [3, 0, 0, 0, 0, 0]]
+    """Rows and lengths: more tokens than taps, padding, a sequence's start, and near one."""
+    lengths = [[70, 71, 72, 73, 74, 75], [0] * 6, [1, 2, 0, 0, 0, 0], [3, 0, 0, 0, 0, 0]]
     return torch.tensor([2, 3, 0, 1], dtype=torch.int32), torch.tensor(lengths, dtype=torch.int32)
 
 
@@ -46,7 +46,7 @@ def verify_args(heads, size, dtype):
 
 
 def commit_args(heads, size):
-    """Two layers. Row 2 keeps five of its tokens, row 0 one, and row 1 is deferred."""
+    """Two layers. Row 2 keeps five of its tokens, row 0 its first two, and row 1 is deferred."""
     (rows, lengths), shared = _drafted(), _shared(1, heads, size, torch.float32, 4)[0]
     lines = cdiv(state.count_lines(*heads, size, _TAPS), size) * size
     updates = torch.randn(2, 24, verify.update_width(*heads, size)) / 2

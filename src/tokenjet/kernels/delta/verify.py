@@ -157,6 +157,8 @@ def delta_commit(
             lines, index = find_lines(pool, tables[row], layer * layer_lines, count, size)
             state = lines[index]
             matrices = state[: heads * size].view(heads, size, size)
+            if own[0] == 1:  # a prompt's first token, in blocks that another request has left
+                matrices.zero_()
             for length, update in enumerate(noted[: row_lengths[row] - own[0] + 1], own[0]):
                 inputs, k, correction, rest = update.tensor_split(
                     (channels, channels + heads * size, channels + 2 * heads * size)
@@ -184,7 +186,7 @@ def _delta_commit(
     if live:
         table, first, d = tables + row * table_stride, layer * layer_lines, tl.arange(0, SIZE)
         cells = locate_matrix(pool, blocks, table, first + head * SIZE, SLABS, PAGE, SIZE)
-        matrix = tl.load(cells + d[None, :])
+        matrix = tl.load(cells + d[None, :], start > 0, 0.0)
         for position in range(start, tl.load(row_lengths + row)):
             at = updates + (layer * tokens + token + position - start).to(tl.int64) * width
             k = tl.load(at + (RING_HEADS + head) * SIZE + d)
