@@ -91,6 +91,16 @@ def test_a_prompt_of_one_token_beside_drafts_starts_from_an_empty_state(tmp_path
     both(model, config, (prompts, params), **SMALL | dict(max_num_seqs=2))
 
 
+def test_a_penalized_prompt_that_runs_in_chunks_beside_drafts_loses_none(tmp_path, monkeypatch):
+    """The second prompt's last chunk leaves the third one a token, which nothing samples."""
+    draft_at_will(monkeypatch, stops=0, shorter=0)
+    monkeypatch.setattr("tokenjet.scheduler.scheduler.DOUBLE_COST_POSITION", 1)
+    model, config = tiny.plain(tmp_path, "qwen3_5_text"), drafter("ngram", None, None)
+    prompts = [{"prompt_token_ids": ids} for ids in tiny.prompts(15, 8, 6)]
+    params = [SamplingParams(temperature=0, logprobs=3, repetition_penalty=x) for x in (1, 1, 1.3)]
+    both(model, config, (prompts, params), **SMALL | dict(max_num_batched_tokens=16))
+
+
 def test_fp8_weights_and_cache_change_no_token(tmp_path, monkeypatch):
     draft_at_will(monkeypatch)
     model = tiny.fp8(tmp_path / "model", "static", kv_scales=(0.02, 0.03))

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from tokenjet.runner.graphs import GraphKey
 from tokenjet.runner.setup import Setup
 from tokenjet.runner.state import StepOutput, Upload, Verified
 from tokenjet.runner.step import PlainStep
+from tokenjet.sampling.transfer import to_device
 
 logger = logging.getLogger("tokenjet")
 
@@ -79,6 +81,9 @@ class Speculator:
     ) -> None:
         """Sample the deferred rows a column at a time, as each token changes the penalties."""
         sampler, count = view.sampler, len(plan.rows)
+        if (skipped := sampler.skips(plan)).any():  # the graph has left these unaccepted too
+            rows = to_device(np.where(skipped, plan.rows, -1), step.tokens.device)
+            self.accept(view, step, rows, None)
         if (adjustments := sampler.defer(plan, masks)) is None:
             return
         assert step.verified is not None

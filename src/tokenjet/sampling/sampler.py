@@ -109,6 +109,10 @@ class Sampler:
     def defers(self, plan: StepPlan) -> NDArray[np.bool_]:
         return self._is_deferred.take(plan.rows) & plan.samples
 
+    def skips(self, plan: StepPlan) -> NDArray[np.bool_]:
+        """The deferred entries that stop short of their prompt's end, which nothing samples."""
+        return self._is_deferred.take(plan.rows) & ~plan.samples
+
     def defer(self, plan: StepPlan, masks: TokenMasks | None) -> Adjustments | None:
         """Upload what the deferred entries need, if there are any. Call it once a step."""
         self._adjusted.clear()
