@@ -58,3 +58,14 @@ def test_it_runs_only_for_drafts_and_a_shared_prefix_once(tmp_path, monkeypatch,
         sampled(llm, [start], n=3)
         sampled(llm, [start[:20] + own])
     assert caught_up == [20, 4]
+
+
+def test_it_drafts_to_the_end_of_a_context_that_ends_within_a_wide_block(tmp_path, monkeypatch):
+    """Gemma 4's full layers have several pages to a block, here of which some lie past the end."""
+    draft_at_will(monkeypatch)
+    model, settings = tiny.plain(tmp_path, "gemma4_text"), SMALL | dict(max_model_len=43)
+    with model.llm(**CPU, **settings, speculative_config=dict(model=str(tmp_path))) as llm:
+        assert llm._client.core.limits.cache_groups[-1].span > 1
+        outputs = tiny.generate(llm, tiny.prompts(20), 23)
+        assert stats_of(llm).num_draft_tokens
+    assert model.errors(outputs).max() < 1e-3

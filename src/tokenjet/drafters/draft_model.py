@@ -40,7 +40,9 @@ class Backlog:
             self._borrowed[admission.row] = plan.starts[plan.rows == admission.row].item() // size
             self._cached[admission.row] = self._drafted[admission.row] = 0
         if len(writes := plan.block_writes):
-            _, rows, indices, pages = writes[writes[:, 0] == group].T
+            # A block of several pages may reach past the context.
+            own = (writes[:, 0] == group) & (writes[:, 2] < self._pages.shape[1])
+            _, rows, indices, pages = writes[own].T
             self._pages[rows, indices] = pages
             self._complete.difference_update(pages[indices >= self._borrowed[rows]].tolist())
         if not plan.num_drafts:
