@@ -57,9 +57,11 @@ def test_a_bad_config_is_refused_by_name(given, message):
 def test_a_drafter_that_does_not_fit_is_refused_with_the_mismatch(model, tmp_path):
     small = tiny.plain(tmp_path / "small", vocab_size=128).folder
     hybrid = tiny.plain(tmp_path / "hybrid", "qwen3_5_text").folder
+    gemma = tiny.plain(tmp_path / "gemma", "gemma4_text", hidden_size_per_layer_input=16).folder
     for config, message in (
         (dict(model=small), "vocabulary of 128, but .* has 256"),
         (dict(model=hybrid), "cannot draft"),
+        (dict(model=gemma), "cannot draft: it has an embedding for each layer"),
         (dict(method="deepseek_mtp"), "has no MTP head"),
         (dict(model=model.folder, method="eagle3"), "has 2 layers, but an EAGLE-3 head has one"),
         (Head(width=32).save(tmp_path / "narrow"), "hidden size of 32, but .* has 64"),

@@ -58,6 +58,11 @@ def open_drafter(
                 f"{name} cannot draft: that takes plain attention with a cache in every layer. "
                 "Use another draft model, or the method ngram."
             )
+        if model.spec.layer_input_size:
+            raise SettingError(
+                f"{name} cannot draft: it has an embedding for each layer. Use another draft "
+                "model, or the method ngram."
+            )
     _check_fit(name, "vocabulary", model.spec.vocab_size, target.name, target.spec.vocab_size)
     return DraftSource(config, model, head)
 
