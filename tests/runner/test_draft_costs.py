@@ -55,6 +55,27 @@ def test_timings_are_kept_until_they_change_by_more_than_noise(tmp_path):
     assert draft_costs._as_before(alike, "a") == alike
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        dict(sizes=(14,)),
+        dict(steps={0: (10.0,), 3: (12.0, 14.0)}),
+        dict(steps={0: (10.0, 10.5), 3: (12.0, 14.0), 5: (1.0, 1.0)}),
+        dict(context_token=-0.5),
+    ],
+)
+def test_kept_timings_that_still_parse_but_do_not_fit_are_replaced(damage):
+    costs = StepCosts((1, 4), {0: (10.0, 10.5), 3: (12.0, 14.0)}, 0.5, 0.25)
+    draft_costs._as_before(replace(costs, **damage), "a")
+    assert draft_costs._as_before(costs, "a") == costs
+
+
+def test_a_step_that_is_too_short_for_any_drafts_runs_without(tmp_path):
+    model, config = tiny.plain(tmp_path), dict(method="ngram", num_speculative_tokens=8)
+    with model.llm(**CPU, max_num_batched_tokens=4, speculative_config=config) as llm:
+        assert model.errors(tiny.generate(llm, tiny.prompts(3, 9))).max() < 1e-3
+
+
 @pytest.mark.gpu
 def test_a_gpu_times_its_graphs(tmp_path):
     model = tiny.plain(tmp_path)

@@ -70,7 +70,7 @@ def draft_limits(speculator: Speculator, model: Decoder, layout: CacheLayout) ->
         return target.cost(size * (1 + drafts), on_gpu) + drafts * own.cost(size, on_gpu) + states
 
     largest = [min(setup.max_seqs, most_tokens // (1 + drafts)) for drafts in lengths]
-    sizes = tuple(sorted({size for size in (1, 4, 16, 64, *largest) if 0 < size <= largest[0]}))
+    sizes = tuple(sorted({1} | {size for size in (4, 16, 64, *largest) if 0 < size <= largest[0]}))
     full = sum(1 / group.span for group in layout.groups if group.kind == "full")
     page_bytes = setup.cache_dtype.itemsize / setup.block_size
     own_pages = sum(math.prod(layout.shapes[place.shape].page) for place in layout.draft_places)
@@ -114,7 +114,11 @@ def _as_before(costs: StepCosts, engine: str) -> StepCosts:
     path = cache_path().with_name("draft-costs-v1") / f"{name}.json"
     with suppress(OSError, ValueError, KeyError, msgspec.DecodeError):
         before = msgspec.json.decode(path.read_bytes(), type=StepCosts)
-        if all(np.allclose(before.steps[n], row, _NOISE) for n, row in costs.steps.items()):
+        timed = replace(costs, steps={n: before.steps[n] for n in costs.steps})
+        if before == replace(timed, catch_up=before.catch_up) and all(
+            len(timed.steps[n]) == len(row) and np.allclose(timed.steps[n], row, _NOISE)
+            for n, row in costs.steps.items()
+        ):
             return before
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
