@@ -92,6 +92,7 @@ def test_longrope_is_refused_where_a_sequence_would_change_its_angles(tmp_path):
     [
         ("mixtral", {}, "experts"),
         ("qwen3_5_text", {}, "recurrent layers"),
+        ("qwen3_5_text", dict(speculative_config=dict(num_speculative_tokens=0)), "recurrent"),
         (
             "qwen3_5_text",
             dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)),

@@ -37,13 +37,13 @@ def require_invariance(
     spec: ModelSpec, settings: EngineSettings, device: torch.device, max_len: int
 ) -> None:
     mixers = {type(layer.mixer) for layer in spec.layers}
-    short, drafts = spec.short_context(max_len), settings.speculative_config or {}
+    short = spec.short_context(max_len)
+    drafts = (settings.speculative_config or {}).get("num_speculative_tokens")
     varying: dict[str, object] = {
         "pooling": spec.pooling,
         "tensor_parallel_size above 1": settings.tensor_parallel_size > 1,
         f"longrope and a max_model_len above {short}": short,
-        "drafts on recurrent layers": drafts.get("num_speculative_tokens")
-        and DeltaNetSpec in mixers,
+        "drafts on recurrent layers": drafts and DeltaNetSpec in mixers,
     }
     if device.type == "cpu":
         varying |= {
