@@ -142,12 +142,13 @@ def _merge(
     wait_for_inputs(PDL)
     while count > 0:
         acc, top, total = tl.zeros((1, BD), tl.float32), -1e30, 0.0
-        for start in range(0, count + shares * splits, BS):
-            i = start + tl.arange(0, BS)[:, None]
-            part = tl.where(i < count, first + i, first_part + sequence * splits + i - count)
-            index, used = part * heads + head, i < count + shares * splits
-            logs = tl.load(part_logs + index, used, float("-inf"))
-            values = tl.load(parts + index * SIZE + d, used & (d < SIZE), 0.0)
+        own, i = tl.cdiv(count, BS) * BS, tl.arange(0, BS)[:, None]  # the prefix's parts follow
+        for start in range(0, own + shares * splits, BS):
+            part = start + tl.where(start < own, first, first_part + sequence * splits - own)
+            used = i < tl.where(start < own, count, own + splits) - start
+            index = part * heads + head
+            values = tl.load(parts + index * SIZE + d + i * (heads * SIZE), used & (d < SIZE), 0.0)
+            logs = tl.load(part_logs + index + i * heads, used, float("-inf"))
             new_top = tl.maximum(top, tl.max(logs))
             weights, decay, top = tl.exp2(logs - new_top), tl.exp2(top - new_top), new_top
             acc = acc * decay + tl.sum(values * weights, 0, keep_dims=True)
@@ -205,7 +206,11 @@ def merge_pieces(
 ) -> None:
     """Join `parts [n, heads, size]`. From `first_part` on, each sequence has a prefix's."""
     _, heads, size = parts.shape
+    width = max(power_of_two(size), 16)
+    # A thread has four dimensions of every part, so no sum crosses warps. Unless it is given a
+    # limit, ptxas saves registers by waiting for each load before it starts the next.
     launch(
         _merge, (heads, min(len(merges), 32)), parts, part_logs, merges, out, out_scale,
-        len(merges), first_part, splits, SIZE=size, BD=max(power_of_two(size), 16), BS=32,
+        len(merges), first_part, splits, SIZE=size, BD=width, BS=16, num_warps=cdiv(width, 128),
+        maxnreg=128,
     )
