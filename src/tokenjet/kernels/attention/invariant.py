@@ -204,7 +204,8 @@ def _fold_streams(
 def _tile(qkv: Tensor, size: int) -> dict[str, int]:
     """A prompt's program holds two outputs, which must fit its registers."""
     if size <= 128 and qkv.element_size() == 2:
-        return {"BM": 64, "BN": 64, "num_stages": 3}
+        # With five stages a tile loads while the last is multiplied, and two programs fit an SM.
+        return {"BM": 64, "BN": 64, "num_stages": 5 if card(qkv).shared_bytes >= 200 << 10 else 3}
     side = 32 if size * qkv.element_size() <= 512 else 16
     return {"BM": side, "BN": side, "num_stages": 2}
 
