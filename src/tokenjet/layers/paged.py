@@ -102,20 +102,21 @@ class PagedBatch:
             args = *paging, work.rows, work.decode_lengths, work.columns, work.tiles, *terms
             invariant_attention(*args)
             return out
+        beside = work.tiles is not None
+        if work.tiles is not None:  # first, since they need whole SMs. Decodes fill the others
+            prefill_attention(qkv, cache.pages, cache.tables, work.tiles, *terms)
         if work.decode_lengths is not None:
             lists = work.pieces, work.merges, work.prefix
             if 0 < layer.window <= _SHORT_WINDOW:
                 lists = None, None, None
             if work.columns == 1:
-                args = *paging, work.rows, work.decode_lengths, *lists, *terms
+                args = *paging, work.rows, work.decode_lengths, *lists, *terms, beside
                 decode_attention(*args)
             else:
                 shape = -1, work.columns
                 args = *paging, work.rows.view(shape), work.decode_lengths.view(shape), *lists[:2]
-                verify_attention(*args + terms)
-        if work.tiles is not None:
-            args = *paging, work.tiles, *terms
-            prefill_attention(*args)
+                args += *terms, beside
+                verify_attention(*args)
         return out
 
     def cache_latents(self, layer: LatentAttention, x: Tensor, scale: Tensor | None) -> Tensor:

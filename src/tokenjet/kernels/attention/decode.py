@@ -11,6 +11,7 @@ from tokenjet.kernels.attention.softmax import (
     cut_keys,
     find_piece,
     kernel_terms,
+    outlast_previous,
     prefetch_cached,
     start_softmax,
     store_output,
@@ -33,13 +34,15 @@ def decode_attention(
     qkv: Tensor, cache: Tensor, tables: Tensor, rows: Tensor, lengths: Tensor,
     pieces: Tensor | None, merges: Tensor | None, prefix: Tensor | None, out: Tensor,
     sinks: Tensor | None, out_scale: Tensor | None, window: int, scale: float, k_scale: float,
-    v_scale: float,
+    v_scale: float, beside: bool = False,
 ) -> None:
     """Write `out[i]` for token i of sequence i, which has `lengths[i]` tokens and row `rows[i]`.
 
     A length of 0 is padding, and writes nothing. The rest only divides the work, as `Splitter`
     lists it: `pieces` of the sequences' keys, the `merges` of those, and the length and row of a
     `prefix` that is read once for all who share it. Without them each sequence is one piece.
+
+    `beside` promises that the last launch was `prefill_attention`'s, for other tokens of `out`.
     """
     for i, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
         if length:
@@ -60,12 +63,13 @@ def store_part(
     tl.store(part_logs + index, top + tl.log2(total), kept)
 
 
-@jit("table_stride", "count", "first_part")
+@jit("table_stride", "count", "first_part", "beside")
 def _decode_prefix(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, lengths: tl.tensor, prefix: tl.tensor,
     parts: tl.tensor, part_logs: tl.tensor, table_stride: int, count: int, first_part: int,
-    scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    beside: int, scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     # A tile holds the queries of many sequences, whether or not they share the prefix.
     kv_head, split, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, BM)
@@ -73,7 +77,8 @@ def _decode_prefix(
     head = kv_head * GROUP + (tl.program_id(2) * BM + lane) % GROUP
     live = tl.load(lengths + sequence, sequence < count, 0) > 0
     length, table = tl.load(prefix), tables + tl.load(prefix + 1) * table_stride
-    wait_for_inputs(PDL)
+    if beside == 0:
+        wait_for_inputs(PDL)
     let_next_start(PDL)
     if (length > 0) & (tl.max(live.to(tl.int32)) > 0):
         first, end = cut_keys(0, length, split, tl.num_programs(1))
@@ -87,15 +92,17 @@ def _decode_prefix(
         part = first_part + sequence * tl.num_programs(1) + split
         index = part * (GROUP * KV_HEADS) + head
         store_part(parts, part_logs, index, acc * v_scale, top, total, live, SIZE)
+    outlast_previous(PDL)
 
 
-@jit("window", "table_stride", "ahead")
+@jit("window", "table_stride", "ahead", "beside")
 def _decode(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     pieces: tl.tensor, prefix: tl.tensor, out: tl.tensor, sinks: tl.tensor, out_scale: tl.tensor,
     parts: tl.tensor, part_logs: tl.tensor, window: int, table_stride: int, ahead: int,
-    scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    beside: int, scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, BN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     # One tile holds all the query heads of a KV head, so its keys are read once.
     kv_head, piece = tl.program_id(0), tl.program_id(1)
@@ -106,7 +113,7 @@ def _decode(
     head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
     acc, top, total = start_softmax(sinks, head, leads, BD)
     cache, table = cache + kv_head * (2 * PAGE * SIZE), tables + row * table_stride
-    if prefix is None:  # its kernel has waited for the same inputs, and runs beside this one
+    if beside == 0:
         if PDL:
             stop = tl.where(live, tl.minimum(first + ahead, end), 0)
             prefetch_cached(cache, table, first, stop, KV_HEADS, SIZE, PAGE)
@@ -124,9 +131,7 @@ def _decode(
         else:
             part = piece * (GROUP * KV_HEADS) + head
             store_part(parts, part_logs, part, acc * v_scale, top, total, member < GROUP, SIZE)
-    if prefix is not None:
-        if piece == 0:
-            wait_for_inputs(PDL)  # so that the merge, which waits for this kernel, has both
+    outlast_previous(PDL)
 
 
 @jit("num_merges", "first_part", "splits")
@@ -165,7 +170,7 @@ def decode_attention_triton(
     qkv: Tensor, cache: Tensor, tables: Tensor, rows: Tensor, lengths: Tensor,
     pieces: Tensor | None, merges: Tensor | None, prefix: Tensor | None, out: Tensor,
     sinks: Tensor | None, out_scale: Tensor | None, window: int, scale: float, k_scale: float,
-    v_scale: float,
+    v_scale: float, beside: bool = False,
 ) -> None:
     terms = kernel_terms(cache, out, scale, k_scale, v_scale)
     count, kv_heads, size, group = len(rows), terms["KV_HEADS"], terms["SIZE"], terms["GROUP"]
@@ -180,13 +185,13 @@ def decode_attention_triton(
         queries = 64 if terms["BD"] <= 256 else 32  # or their output would outgrow the registers
         launch(
             _decode_prefix, (kv_heads, splits, cdiv(count * group, queries)), qkv, cache, tables,
-            lengths, prefix, parts, part_logs, tables.stride(0), count, programs, **terms,
-            BM=queries, BN=64 if terms["BD"] * qkv.element_size() <= 256 else 16,
+            lengths, prefix, parts, part_logs, tables.stride(0), count, programs, int(beside),
+            **terms, BM=queries, BN=64 if terms["BD"] * qkv.element_size() <= 256 else 16,
         )
     grid, ahead = (kv_heads, programs), keys_ahead(cache, count, programs)
     args = (
         qkv, cache, tables, rows, lengths, pieces, prefix, out, sinks, out_scale, parts, part_logs,
-        window, tables.stride(0), ahead,
+        window, tables.stride(0), ahead, int(beside or prefix is not None),
     )
     if decode_fp8.suits(cache, group, count):
         decode_fp8.run(grid, *args, **terms)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.attention.softmax import find_piece, store_output, widen_fp8
+from tokenjet.kernels.attention.softmax import find_piece, outlast_previous, store_output, widen_fp8
 from tokenjet.kernels.launch import (
     ampere,
     gl,
@@ -83,13 +83,14 @@ def _value_operand(values: tl.tensor, MMA: tl.constexpr) -> tl.tensor:
     return gl.convert_layout(v, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
 
 
-@gluon_jit("window", "table_stride", "ahead")
+@gluon_jit("window", "table_stride", "ahead", "beside")
 def _decode_fp8(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     pieces: tl.tensor, prefix: tl.tensor, out: tl.tensor, sinks: tl.tensor, out_scale: tl.tensor,
     parts: tl.tensor, part_logs: tl.tensor, window: int, table_stride: int, ahead: int,
-    scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    beside: int, scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     BN: tl.constexpr = 32
     MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8])
@@ -108,7 +109,7 @@ def _decode_fp8(
     if sinks is not None:
         top = gl.where(leads, gl.load(sinks + head).to(gl.float32) * 1.44269504, top)
         total += gl.where(leads, 1.0, 0.0)
-    if prefix is None:  # its kernel has waited for the same inputs, and runs beside this one
+    if beside == 0:
         if PDL:
             LINES: tl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [1, 1], [1, 0])
             line = gl.arange(0, 2, gl.SliceLayout(0, LINES))[None, :]
@@ -166,9 +167,7 @@ def _decode_fp8(
             gl.store(parts + piece * (GROUP * KV_HEADS * 128) + cell, result, row < GROUP)
             logs = part_logs + piece * (GROUP * KV_HEADS) + head
             gl.store(logs, top + gl.log2(total), member < GROUP)
-    if prefix is not None:
-        if piece == 0:
-            wait_for_inputs(PDL)  # so that the merge, which waits for this kernel, has both
+    outlast_previous(PDL)
 
 
 def suits(cache: Tensor, group: int, count: int) -> bool:

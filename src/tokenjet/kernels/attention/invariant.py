@@ -17,6 +17,7 @@ from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.attention.softmax import (
     absorb,
     kernel_terms,
+    outlast_previous,
     prefetch_cached,
     start_softmax,
     store_output,
@@ -140,13 +141,14 @@ def _prompt_streams(
         store_output(at, state[0] * (v_scale / state[2])[:, None], inside, out_scale)
 
 
-@jit("columns", "window", "table_stride", "ahead")
+@jit("columns", "window", "table_stride", "ahead", "beside")
 def _decode_streams(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     parts: tl.tensor, sums: tl.tensor, sinks: tl.tensor, columns: int, window: int,
-    table_stride: int, ahead: int, scale: float, v_scale: float, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, RUN: tl.constexpr, STREAMS: tl.constexpr, PDL: tl.constexpr,
+    table_stride: int, ahead: int, beside: int, scale: float, v_scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, RUN: tl.constexpr, STREAMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(1)
     offset, every = tl.program_id(2) * columns, tl.arange(0, 16)
@@ -163,8 +165,9 @@ def _decode_streams(
     if PDL:
         stop = tl.minimum(tl.minimum((piece + 1) * RUN, first + ahead), length)
         prefetch_cached(cache, table, tl.maximum(piece * RUN, first), stop, KV_HEADS, SIZE, PAGE)
-    if (piece == 0) | (piece < streams):  # the others make room at once
-        wait_for_inputs(PDL)
+    if piece < streams:  # the others make room at once
+        if beside == 0:
+            wait_for_inputs(PDL)
         inside = (own > 0)[:, None] & (d < SIZE)
         q = _load_queries(qkv, cache, token, head, inside, (GROUP + 2) * KV_HEADS, SIZE)
         for stream in range(piece, streams, tl.num_programs(1)):
@@ -176,6 +179,7 @@ def _decode_streams(
             tl.store(parts + part[:, None].to(tl.int64) * SIZE + d, acc, inside)
             tl.store(sums + 2 * part, top, own > 0)
             tl.store(sums + 2 * part + 1, total, own > 0)
+    outlast_previous(PDL)
 
 
 @jit()
@@ -225,6 +229,12 @@ def invariant_attention_triton(
     terms: dict[str, Any] = kernel_terms(cache, out, scale, k_scale, v_scale)
     kv_heads, group, size = terms["KV_HEADS"], terms["GROUP"], terms["SIZE"]
     terms |= _tile(qkv, terms["BD"]) | {"RUN": _RUN, "STREAMS": _STREAMS}
+    if tiles is not None:
+        blocks = kv_heads * cdiv(tile_tokens(qkv, group, size) * group, terms["BM"])
+        launch(
+            _prompt_streams, (blocks, len(tiles)), qkv, cache, tables, tiles, out, sinks,
+            out_scale, window, tables.stride(0), **terms,
+        )
     if lengths is not None:
         tokens, heads, sequences = len(rows), kv_heads * group, len(rows) // columns
         parts = qkv.new_empty((tokens, _STREAMS, heads, size), dtype=float32)
@@ -234,17 +244,11 @@ def invariant_attention_triton(
         launch(
             _decode_streams, (blocks, _count_pieces(cache, sequences), sequences), qkv, cache,
             tables, rows, lengths, parts, sums, sinks, columns, window, tables.stride(0),
-            ahead // 64 * 64, **terms,
+            ahead // 64 * 64, int(tiles is not None), **terms,
         )
         folded = cdiv(512, terms["BD"])
         launch(
             _fold_streams, (cdiv(heads, folded), tokens), parts, sums, lengths, out, out_scale,
             terms["v_scale"], HEADS=heads, SIZE=size, BH=folded, BD=terms["BD"], RUN=_RUN,
             STREAMS=_STREAMS,
-        )
-    if tiles is not None:
-        blocks = kv_heads * cdiv(tile_tokens(qkv, group, size) * group, terms["BM"])
-        launch(
-            _prompt_streams, (blocks, len(tiles)), qkv, cache, tables, tiles, out, sinks,
-            out_scale, window, tables.stride(0), **terms,
         )

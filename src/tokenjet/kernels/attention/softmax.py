@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.launch import gl, gluon_jit, jit, power_of_two, prefetch, tl
+from tokenjet.kernels.launch import gl, gluon_jit, jit, power_of_two, prefetch, tl, wait_for_inputs
 from tokenjet.kernels.quantize import FP8, to_fp8
 
 
@@ -110,6 +110,13 @@ def find_piece(
         first = shares * tl.load(prefix)
     first, end = cut_keys(first, length, index, tl.maximum(count, 1))
     return sequence, index == 0, count + shares == 1, (length > 0) & (count > 0), first, end
+
+
+@jit()
+def outlast_previous(PDL: tl.constexpr) -> None:
+    """End no sooner than the kernel ahead, since the next waits for this one alone."""
+    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+        wait_for_inputs(PDL)
 
 
 @gluon_jit()

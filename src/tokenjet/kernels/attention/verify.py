@@ -10,6 +10,7 @@ from tokenjet.kernels.attention.softmax import (
     attend_cached,
     cut_keys,
     kernel_terms,
+    outlast_previous,
     prefetch_cached,
     start_softmax,
     store_output,
@@ -24,6 +25,7 @@ def verify_attention(
     qkv: Tensor, cache: Tensor, tables: Tensor, rows: Tensor, lengths: Tensor,
     pieces: Tensor | None, merges: Tensor | None, out: Tensor, sinks: Tensor | None,
     out_scale: Tensor | None, window: int, scale: float, k_scale: float, v_scale: float,
+    beside: bool = False,
 ) -> None:
     """As `decode_attention`, for `rows` and `lengths` of `[sequences, columns]` tokens.
 
@@ -38,12 +40,12 @@ def verify_attention(
             )
 
 
-@jit("columns", "window", "table_stride", "ahead")
+@jit("columns", "window", "table_stride", "ahead", "beside")
 def _verify(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     pieces: tl.tensor, out: tl.tensor, sinks: tl.tensor, out_scale: tl.tensor, parts: tl.tensor,
-    part_logs: tl.tensor, columns: int, window: int, table_stride: int, ahead: int, scale: float,
-    v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    part_logs: tl.tensor, columns: int, window: int, table_stride: int, ahead: int, beside: int,
+    scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # The drafts take the lanes that a decode leaves idle. Tiles of the same keys run side by side.
@@ -64,10 +66,11 @@ def _verify(
     acc, top, total = start_softmax(sinks, head, index == 0, BD)
     cache += kv_head * (2 * PAGE * SIZE)
     table = tables + tl.maximum(tl.load(rows + token), 0) * table_stride
-    if PDL:
-        stop = tl.where(live, tl.minimum(first + ahead, end), 0)
-        prefetch_cached(cache, table, first, stop, KV_HEADS, SIZE, PAGE)
-    wait_for_inputs(PDL)
+    if beside == 0:
+        if PDL:
+            stop = tl.where(live, tl.minimum(first + ahead, end), 0)
+            prefetch_cached(cache, table, first, stop, KV_HEADS, SIZE, PAGE)
+        wait_for_inputs(PDL)
     if live:
         inside = (own > 0)[:, None] & (d < SIZE)
         q_at = qkv + ((token + column) * (GROUP + 2) * KV_HEADS + head)[:, None] * SIZE + d
@@ -81,6 +84,7 @@ def _verify(
         else:
             part = (piece * columns + column) * (GROUP * KV_HEADS) + head
             store_part(parts, part_logs, part, acc * v_scale, top, total, column < columns, SIZE)
+    outlast_previous(PDL)
 
 
 @verify_attention.register_kernel("cuda")
@@ -88,6 +92,7 @@ def verify_attention_triton(
     qkv: Tensor, cache: Tensor, tables: Tensor, rows: Tensor, lengths: Tensor,
     pieces: Tensor | None, merges: Tensor | None, out: Tensor, sinks: Tensor | None,
     out_scale: Tensor | None, window: int, scale: float, k_scale: float, v_scale: float,
+    beside: bool = False,
 ) -> None:
     terms, (count, columns) = kernel_terms(cache, out, scale, k_scale, v_scale), rows.shape
     kv_heads, size, queries = terms["KV_HEADS"], terms["SIZE"], columns * terms["GROUP"]
@@ -101,7 +106,7 @@ def verify_attention_triton(
     launch(
         _verify, (kv_heads * cdiv(queries, lanes), programs), qkv, cache, tables, rows, lengths,
         pieces, out, sinks, out_scale, parts, part_logs, columns, window, tables.stride(0),
-        keys_ahead(cache, count, programs), **terms, BM=lanes, BN=keys,
+        keys_ahead(cache, count, programs), int(beside), **terms, BM=lanes, BN=keys,
         num_warps=4 if lanes > 16 else warps, num_stages=stages,
     )
     if parts is not None and merges is not None:  # to it, a sequence's tokens are more heads

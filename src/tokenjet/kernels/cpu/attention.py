@@ -130,7 +130,7 @@ def decode_attention_cpu(
     qkv: Tensor, cache: Tensor, tables: Tensor, rows: Tensor, lengths: Tensor,
     pieces: Tensor | None, merges: Tensor | None, prefix: Tensor | None, out: Tensor,
     sinks: Tensor | None, out_scale: Tensor | None, window: int, scale: float, k_scale: float,
-    v_scale: float,
+    v_scale: float, beside: bool = False,
 ) -> None:
     _, kv_heads, _, block_size, size = shape = cache.shape
     group, ends = out.shape[1] // (kv_heads * size), tuple(lengths.tolist())
