@@ -611,6 +611,7 @@ CASES = {
     "prefill-gluon-512": _p(attention_call, [1, 19], [90, 130], (8, 1), 512, tile_rows=64),
     "prefill-gluon-320-fp8": _p(attention_call, [40], [99], (2, 1), 320, fp8=True, tile_rows=64),
     "streams-prompts": _p(streams_call, attention_call, *_MIXED, (3, 1), 80, window=40, sinks=True),
+    "streams-gluon": _p(streams_call, attention_call, [40, 2], [530, 9], (3, 1), 64, tile_rows=128),
     "streams-drafts": _p(streams_call, verify_call, [1, 3, 0], [300, 258, 0], (2, 1), 64, fp8=True),
     "latent-cache": _p(cache_latents_call, 768, 512, 64, BF16),
     "latent-cache-fp8": _p(cache_latents_call, 768, 512, 64, BF16, fp8=True, kind="group"),

@@ -33,11 +33,11 @@ def test_attention_is_the_same_in_any_chunk_decode_or_draft(name, device, monkey
     heads, kv_heads, size, dtype, cache_dtype, window = HEADS[name]
     length, count = 4500, 600  # past the last stream's first run
     if device.type == "cpu":
-        if name != "window":
-            pytest.skip("the interpreter is slow, and this case takes every path")
+        if name not in ("window", "fp8"):
+            pytest.skip("the interpreter is slow, and these cases take every path")
         monkeypatch.setattr(invariant, "_RUN", 64)
         monkeypatch.setattr(invariant, "_STREAMS", 2)
-        length, count, window = 198, 12, 130
+        length, count, window = 198, 12, window and 130
     start = length - count
     cache, tables, _ = cases.paged([length], kv_heads, size, 16, F32)
     if window:

@@ -12,10 +12,13 @@ from typing import Any
 
 from torch import Tensor, float32
 
+from tokenjet.kernels.attention import prefill_hopper
 from tokenjet.kernels.attention.prefill import tile_tokens
 from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.attention.softmax import (
     absorb,
+    dealt,
+    fold,
     kernel_terms,
     outlast_previous,
     prefetch_cached,
@@ -56,15 +59,6 @@ def invariant_attention(
 
 
 @jit()
-def _dealt(
-    keys: tl.tensor, stream: tl.tensor, RUN: tl.constexpr, STREAMS: tl.constexpr
-) -> tl.tensor:
-    """How many of a sequence's first `keys` go to this stream."""
-    rest = keys % (RUN * STREAMS) - stream * RUN
-    return keys // (RUN * STREAMS) * RUN + tl.minimum(tl.maximum(rest, 0), RUN)
-
-
-@jit()
 def _attend_stream(
     q: tl.tensor, position: tl.tensor, head: tl.tensor, sinks: tl.tensor, stream: tl.tensor,
     cache: tl.tensor, table: tl.tensor, first: tl.tensor, end: tl.tensor, reach: tl.tensor,
@@ -74,8 +68,8 @@ def _attend_stream(
     """The softmax over one stream's keys from `first` up to `end`. Other keys may be NaN."""
     d = tl.arange(0, q.shape[1])[None, :]
     acc, top, total = start_softmax(sinks, head, stream == 0, q.shape[1])
-    begin = _dealt(first // BN * BN, stream, RUN, STREAMS)
-    for i in range(begin, _dealt(end, stream, RUN, STREAMS), BN):
+    begin = dealt(first // BN * BN, stream, RUN, STREAMS)
+    for i in range(begin, dealt(end, stream, RUN, STREAMS), BN):
         key = (i // RUN * STREAMS + stream) * RUN + i % RUN + tl.arange(0, BN)
         held = tl.minimum(tl.maximum(key, first), end - 1).to(tl.uint32)
         block = tl.load(table + held // PAGE).to(tl.int64)
@@ -86,15 +80,6 @@ def _attend_stream(
         logits = tl.where(age < reach.to(tl.uint32), logits, float("-inf"))
         acc, top, total = absorb(acc, top, total, logits, v.to(q.dtype), scale)
     return acc, top, total
-
-
-@jit()
-def _fold(ours: tl.tensor, theirs: tl.tensor) -> tl.tensor:
-    """Join two softmaxes. Left to itself, the compiler could fuse either product into the sum."""
-    top = tl.maximum(ours[1], theirs[1])
-    a, b = tl.exp2(ours[1] - top), tl.exp2(theirs[1] - top)
-    acc = tl.fma(ours[0], a[:, None], theirs[0] * b[:, None])
-    return acc, top, tl.fma(ours[2], a, theirs[2] * b)
 
 
 @jit()
@@ -132,7 +117,7 @@ def _prompt_streams(
         first = tl.maximum(length - count + 1 - reach, 0)
         state = start_softmax(None, head, False, BD)
         for stream in range(tl.minimum(tl.cdiv(length, RUN), STREAMS)):
-            state = _fold(state, _attend_stream(
+            state = fold(state, _attend_stream(
                 q, length - count + lane // GROUP, head, sinks, stream,
                 cache + kv_head * (2 * PAGE * SIZE), table, first, length, reach, scale, KV_HEADS,
                 SIZE, PAGE, BN, RUN, STREAMS,
@@ -198,14 +183,14 @@ def _fold_streams(
         used &= stream * RUN < length
         acc = tl.load(parts + part[:, None] * SIZE + d, used[:, None] & (d < SIZE), 0.0)
         top, total = tl.load(sums + 2 * part, used, -1e30), tl.load(sums + 2 * part + 1, used, 0.0)
-        state = _fold(state, (acc, top, total))
+        state = fold(state, (acc, top, total))
     at = out + (token * HEADS + head)[:, None] * SIZE + d
     if length > 0:
         inside = (head < HEADS)[:, None] & (d < SIZE)
         store_output(at, state[0] * (v_scale / state[2])[:, None], inside, out_scale)
 
 
-def _tile(qkv: Tensor, size: int) -> dict[str, int]:
+def _tile(qkv: Tensor, size: int) -> dict[str, Any]:
     """A prompt's program holds two outputs, which must fit its registers."""
     if size <= 128 and qkv.element_size() == 2:
         # With five stages a tile loads while the last is multiplied, and two programs fit an SM.
@@ -228,23 +213,27 @@ def invariant_attention_triton(
 ) -> None:
     terms: dict[str, Any] = kernel_terms(cache, out, scale, k_scale, v_scale)
     kv_heads, group, size = terms["KV_HEADS"], terms["GROUP"], terms["SIZE"]
-    terms |= _tile(qkv, terms["BD"]) | {"RUN": _RUN, "STREAMS": _STREAMS}
+    terms, tile = terms | {"RUN": _RUN, "STREAMS": _STREAMS}, _tile(qkv, terms["BD"])
     if tiles is not None:
-        blocks = kv_heads * cdiv(tile_tokens(qkv, group, size) * group, terms["BM"])
-        launch(
-            _prompt_streams, (blocks, len(tiles)), qkv, cache, tables, tiles, out, sinks,
-            out_scale, window, tables.stride(0), **terms,
-        )
+        args = cache, tables, tiles, out, sinks, out_scale
+        if size <= 128 and not window and sinks is None and prefill_hopper.suits(qkv, group, size):
+            prefill_hopper.run(qkv, *args, None, tables.stride(0), **terms, BN=tile["BN"])
+        else:
+            blocks = kv_heads * cdiv(tile_tokens(qkv, group, size) * group, tile["BM"])
+            launch(
+                _prompt_streams, (blocks, len(tiles)), qkv, *args, window, tables.stride(0),
+                **terms, **tile,
+            )
     if lengths is not None:
         tokens, heads, sequences = len(rows), kv_heads * group, len(rows) // columns
         parts = qkv.new_empty((tokens, _STREAMS, heads, size), dtype=float32)
         sums = parts.new_empty((tokens, _STREAMS, heads, 2))
         ahead = PREFETCH_BYTES // (sequences * kv_heads * 2 * size * cache.element_size())
-        blocks = kv_heads * cdiv(columns * group, terms["BM"])
+        blocks = kv_heads * cdiv(columns * group, tile["BM"])
         launch(
             _decode_streams, (blocks, _count_pieces(cache, sequences), sequences), qkv, cache,
             tables, rows, lengths, parts, sums, sinks, columns, window, tables.stride(0),
-            ahead // 64 * 64, int(tiles is not None), **terms,
+            ahead // 64 * 64, int(tiles is not None), **terms, **tile,
         )
         folded = cdiv(512, terms["BD"])
         launch(

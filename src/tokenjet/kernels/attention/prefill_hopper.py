@@ -9,6 +9,8 @@ finds all their logits, and each multiplies half of the values' columns.
 
 The products stay in 16 bits with an FP8 cache: rounding the queries too would add as much error
 as the keys have.
+
+With several `STREAMS`, keys are taken in the order that `invariant.py` describes, to the same bits.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.attention.softmax import widen_fp8
+from tokenjet.kernels.attention.softmax import dealt, fold, widen_fp8
 from tokenjet.kernels.launch import (
     card,
     gl,
@@ -51,6 +53,18 @@ def _next_tile(
 @gluon_jit()
 def _oldest_key(count: tl.tensor, length: tl.tensor, window: tl.tensor) -> tl.tensor:
     return 0 if window is None else gl.maximum(length - count + 1 - window, 0)
+
+
+@gluon_jit()
+def _next_keys(
+    start: tl.tensor, length: tl.tensor, BN: tl.constexpr, RUN: tl.constexpr, STREAMS: tl.constexpr
+) -> tl.tensor:
+    """The keys after those from `start`: the rest of their stream, and then the next stream."""
+    following = start + BN
+    if STREAMS > 1:
+        following += gl.where(following % RUN == 0, (STREAMS - 1) * RUN, 0)
+        following = gl.where(following < length, following, (start // RUN % STREAMS + 1) * RUN)
+    return following
 
 
 @gluon_jit()
@@ -112,7 +126,7 @@ def _copy(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor,
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, window: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    PDL: tl.constexpr,
+    RUN: tl.constexpr, STREAMS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     BN: tl.constexpr = keys[0].shape[1]
     BD: tl.constexpr = keys[0].shape[2]
@@ -129,7 +143,8 @@ def _copy(
     while count > 0:
         table, head = tables + row * table_stride, cache + kv_head * (2 * PAGE * SIZE)
         oldest = _oldest_key(count, length, window)
-        blocks = gl.load(table + _clamp(oldest // BN * BN + key, oldest, length) // PAGE)
+        start = oldest // BN * BN
+        blocks = gl.load(table + _clamp(start + key, oldest, length) // PAGE)
         lane = gl.arange(0, 64, gl.SliceLayout(1, ROW))[:, None]
         column = gl.arange(0, BD, gl.SliceLayout(0, ROW))[None, :]
         q = qkv + (first.to(gl.int64) * (GROUP + 2) * KV_HEADS + kv_head * GROUP) * SIZE + column
@@ -147,10 +162,11 @@ def _copy(
             _fill(queries[0], turn, low, column < SIZE)
             if BV == BD:
                 _fill(queries[1], turn, high, column < SIZE)
-        for start in range(oldest // BN * BN, length, BN):
+        for _ in range(oldest // BN * BN, length, BN):
             at = head + blocks.to(gl.int64) * (KV_HEADS * 2 * PAGE * SIZE)
             at = (at + _clamp(start + key, oldest, length) % PAGE * SIZE)[:, None]
-            blocks = gl.load(table + _clamp(start + BN + key, oldest, length) // PAGE)
+            start = _next_keys(start, length, BN, RUN, STREAMS)
+            blocks = gl.load(table + _clamp(start + key, oldest, length) // PAGE)
             if WIDEN and BD > 128:  # the other warp groups leave too few registers for both
                 _fill(keys, step, _load_words(at, d, SIZE), None)
                 for part in gl.static_range(BD // BV):
@@ -221,9 +237,26 @@ def _softmax(
 
 
 @gluon_jit()
+def _begin(
+    acc: tl.tensor, top: tl.tensor, total: tl.tensor, step: tl.tensor, q: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, age: tl.tensor, window: tl.tensor, scale: tl.tensor,
+) -> tl.tensor:
+    """The state for `_absorb`, from the first tile's softmax."""
+    LOGITS: tl.constexpr = age.type.layout.parent
+    _wait(keys[1], step)
+    pending = _start_logits(q, keys, step, LOGITS)
+    _wait(values[1], step)
+    logits = hopper.warpgroup_mma_wait(0, (pending,))
+    _free(keys, step)
+    weights, _, top, total = _softmax(logits, top, total, age, window, scale, True)
+    return acc, _pack(weights, values), top, total, step
+
+
+@gluon_jit()
 def _absorb(
     state: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, position: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor, MASKED: tl.constexpr,
+    RUN: tl.constexpr, STREAMS: tl.constexpr,
 ) -> tl.tensor:
     """Each tile's softmax runs while the tile before it multiplies its values."""
     LOGITS: tl.constexpr = position.type.layout.parent
@@ -235,9 +268,8 @@ def _absorb(
         output = _start_output(p, values, step, acc)
         logits = hopper.warpgroup_mma_wait(1, (pending,))
         _free(keys, step + 1)
-        odds, decay, top, total = _softmax(
-            logits, top, total, position - start, window, scale, MASKED
-        )
+        age = position - (start + start // RUN * (RUN * (STREAMS - 1)))
+        odds, decay, top, total = _softmax(logits, top, total, age, window, scale, MASKED)
         # A wait is a loop, which ptxas does not move code across. So this one keeps the softmax
         # ahead of the wait for the product.
         _wait(values[1], step + 1)
@@ -253,7 +285,7 @@ def _multiply(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor,
     out: tl.tensor, sinks: tl.tensor, out_scale: tl.tensor, window: tl.tensor, scale: tl.tensor,
     v_scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    HALF: tl.constexpr, HOLD_QUERIES: tl.constexpr,
+    HALF: tl.constexpr, HOLD_QUERIES: tl.constexpr, RUN: tl.constexpr, STREAMS: tl.constexpr,
 ) -> None:
     BN: tl.constexpr = keys[0].shape[1]
     BD: tl.constexpr = values[0].shape[2]
@@ -268,7 +300,6 @@ def _multiply(
     while count > 0:
         following = _next_tile(tiles, num_tiles, turn + 1, KV_HEADS)
         position = length - count + lane // GROUP
-        begin = _oldest_key(count, length, window) // BN * BN
         total = gl.zeros((64,), gl.float32, gl.SliceLayout(1, LOGITS))
         top = total - 1e30
         if sinks is not None:
@@ -279,41 +310,47 @@ def _multiply(
         if HOLD_QUERIES:
             q = q.load(gl.DotOperandLayout(0, LOGITS, 2))
             _free(queries, turn)
-        _wait(keys[1], step)
-        pending = _start_logits(q, keys, step, LOGITS)
-        _wait(values[1], step)
-        logits = hopper.warpgroup_mma_wait(0, (pending,))
-        _free(keys, step)
-        weights, _decay, top, total = _softmax(
-            logits, top, total, position - begin, window, scale, True
-        )
-        state = gl.zeros((64, BD), gl.float32, OUTPUT), _pack(weights, values), top, total, step
+        rows = gl.zeros((64,), gl.float32, gl.SliceLayout(1, OUTPUT))
+        folded = gl.zeros((64, BD), gl.float32, OUTPUT), rows - 1e30, rows
+        streams = 1 if STREAMS == 1 else gl.minimum(gl.cdiv(length, RUN), STREAMS)
+        for stream in range(streams):
+            # Only keys on the diagonal need a mask, or all if the window's edge is in sight.
+            begin, edge = _oldest_key(count, length, window) // BN * BN, length - count + 1
+            end, shifted = length, position - stream * RUN
+            if STREAMS > 1:  # count in this stream's keys
+                edge, end = dealt(edge, stream, RUN, STREAMS), dealt(end, stream, RUN, STREAMS)
+            edge = gl.maximum(edge // BN * BN, begin + BN)
+            if window is not None:
+                edge = gl.where(length - window > begin + BN, begin + BN, edge)
+            acc = gl.zeros((64, BD), gl.float32, OUTPUT)
+            state = _begin(acc, top, total, step, q, keys, values, shifted - begin, window, scale)
+            state = _absorb(
+                state, q, keys, values, shifted, begin + BN, edge, window, scale, False, RUN,
+                STREAMS,
+            )
+            acc, weights, own_top, own_total, step = _absorb(
+                state, q, keys, values, shifted, edge, end, window, scale, True, RUN, STREAMS
+            )
+            if not HOLD_QUERIES:
+                if stream == streams - 1:
+                    _free(queries, turn)
+            p = _operand(weights, acc, values)
+            acc, p = hopper.warpgroup_mma_wait(0, (_start_output(p, values, step, acc), p))
+            _free(values, step)
+            own_top = gl.convert_layout(own_top, gl.SliceLayout(1, OUTPUT))
+            own = acc, own_top, gl.convert_layout(own_total, gl.SliceLayout(1, OUTPUT))
+            folded, step = own if STREAMS == 1 else fold(folded, own), step + 1
 
-        # Only tiles on the diagonal need a mask, or all of them if the window's edge is in sight.
-        begin += BN
-        edge = gl.maximum((length - count + 1) // BN * BN, begin)
-        if window is not None:
-            edge = gl.where(length - window > begin, begin, edge)
-        state = _absorb(state, q, keys, values, position, begin, edge, window, scale, False)
-        acc, weights, top, total, step = _absorb(
-            state, q, keys, values, position, edge, length, window, scale, True
-        )
-        if not HOLD_QUERIES:
-            _free(queries, turn)
-        p = _operand(weights, acc, values)
-        acc, p = hopper.warpgroup_mma_wait(0, (_start_output(p, values, step, acc), p))
-        _free(values, step)
-
-        acc *= gl.convert_layout(v_scale / total, gl.SliceLayout(1, OUTPUT))[:, None]
+        output = folded[0] * (v_scale / folded[2])[:, None]
         if out_scale is not None:
-            acc = to_fp8(acc, gl.load(out_scale))
+            output = to_fp8(output, gl.load(out_scale))
         row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, STORED))[:, None]
         d = FIRST_COLUMN + gl.arange(0, BD, gl.SliceLayout(0, STORED))[None, :]
         token = (first + row // GROUP).to(gl.int64)
         at = out + (token * GROUP * KV_HEADS + kv_head * GROUP + row % GROUP) * SIZE + d
-        result = gl.convert_layout(acc.to(out.dtype.element_ty), STORED)
+        result = gl.convert_layout(output.to(out.dtype.element_ty), STORED)
         gl.store(at, result, (row // GROUP < count) & (d < SIZE))
-        turn, step = turn + 1, step + 1
+        turn += 1
         kv_head, first, count, length, _ = following
 
 
@@ -338,7 +375,8 @@ def _prefill_hopper(
     sinks: tl.tensor, out_scale: tl.tensor, window: int | None, table_stride: int, num_tiles: int,
     scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
-    REGISTERS: tl.constexpr, HOLD_QUERIES: tl.constexpr, PDL: tl.constexpr,
+    REGISTERS: tl.constexpr, HOLD_QUERIES: tl.constexpr, RUN: tl.constexpr, STREAMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     # float16 is the one type that FP8 widens to in a single instruction.
     dtype: tl.constexpr = gl.float16 if cache.dtype.element_ty.is_fp8() else qkv.dtype.element_ty
@@ -352,11 +390,13 @@ def _prefill_hopper(
     keys = _ring(dtype, STAGES, BN, BD, 2)
     gl.warp_specialize([
         (_multiply, (queries[0], keys, values[0], tiles, num_tiles, out, sinks, out_scale, window,
-                     scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(0), HOLD_QUERIES)),
+                     scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(0), HOLD_QUERIES, RUN,
+                     STREAMS)),
         (_multiply, (queries[1], keys, values[1], tiles, num_tiles, out, sinks, out_scale, window,
-                     scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(1), HOLD_QUERIES)),
+                     scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(1), HOLD_QUERIES, RUN,
+                     STREAMS)),
         (_copy, (queries, keys, values, tiles, num_tiles, qkv, cache, tables, table_stride, window,
-                 KV_HEADS, GROUP, SIZE, PAGE, PDL)),
+                 KV_HEADS, GROUP, SIZE, PAGE, RUN, STREAMS, PDL)),
     ], [4, 4], [REGISTERS, 504 - 2 * REGISTERS])
 
 
@@ -370,13 +410,14 @@ def run(
     out_scale: Tensor | None, window: int | None, table_stride: int, **terms: Any,
 ) -> None:
     widen, wide = cache.element_size() == 1, terms["BD"] > 128
-    short = window is not None and window <= 256
+    short, streams = window is not None and window <= 256, "STREAMS" in terms
     # A multiplying thread has these registers, and a copying one what is left of 504.
-    registers = 232 if not widen else 216 if wide else 200
+    registers = 232 if not widen else 216 if wide else 208 if streams else 200
+    keys = 32 if terms["BD"] > 256 else 64 if wide or short else 128
     launch(
         _prefill_hopper, (min(len(tiles) * terms["KV_HEADS"], card(qkv).multiprocessors),), qkv,
-        cache, tables, tiles, out, sinks, out_scale, window, table_stride, len(tiles), **terms,
-        BN=32 if terms["BD"] > 256 else 64 if wide or short else 128,
-        STAGES=4 if short and not wide else 2,
-        REGISTERS=registers, HOLD_QUERIES=not (widen or wide),
+        cache, tables, tiles, out, sinks, out_scale, window, table_stride, len(tiles),
+        **{"BN": keys, "RUN": keys, "STREAMS": 1} | terms,
+        STAGES=4 if (short or streams) and not wide else 2,
+        REGISTERS=registers, HOLD_QUERIES=not (widen or wide or streams),
     )

@@ -37,6 +37,24 @@ def absorb(
 
 
 @jit()
+def dealt(
+    keys: tl.tensor, stream: tl.tensor, RUN: tl.constexpr, STREAMS: tl.constexpr
+) -> tl.tensor:
+    """How many of a sequence's first `keys` go to this stream, with runs dealt to each in turn."""
+    rest = keys % (RUN * STREAMS) - stream * RUN
+    return keys // (RUN * STREAMS) * RUN + tl.minimum(tl.maximum(rest, 0), RUN)
+
+
+@jit()
+def fold(ours: tl.tensor, theirs: tl.tensor) -> tl.tensor:
+    """Join two softmaxes. Left to itself, the compiler could fuse either product into the sum."""
+    top = tl.maximum(ours[1], theirs[1])
+    a, b = tl.exp2(ours[1] - top), tl.exp2(theirs[1] - top)
+    acc = tl.fma(ours[0], a[:, None], theirs[0] * b[:, None])
+    return acc, top, tl.fma(ours[2], a, theirs[2] * b)
+
+
+@jit()
 def _locate(
     cache: tl.tensor, table: tl.tensor, key: tl.tensor, end: tl.tensor,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
