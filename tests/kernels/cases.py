@@ -515,6 +515,8 @@ _DECODES = [1] * 5, [333, 130, 17, 1, 0]
 _MIXED = [1, 1, 70, 2, 150], [90, 1, 70, 41, 283]
 _CUT = dict(pieces=(4, 3, 2, 1))
 _SHARED = dict(pieces=(35, 1, 1, 1), sharers=(0, 1))
+_PADDED = [150] * 9 + [0] * 15  # two of its three tiles of queries have work
+_SPREAD = dict(pieces=[1] * 9, sharers=(0, 3, 8))
 _hopper_call = partial(attention_call, [1, 70, 2, 150], [90, 70, 641, 500], tile_rows=128)
 _GEMV = Gemv(Strip(16, 4), Strip(8, 4))
 _LOW = Grouped(Tile(16, 256, 3), Tile(16, 128, 3))
@@ -570,6 +572,8 @@ CASES = {
     "soft-cap": soft_cap_call,
     "add-normed": add_normed_call,
     "decode-512": _p(attention_call, *_DECODES, (8, 1), 512, **_SHARED),
+    "decode-256": _p(attention_call, *_DECODES, (4, 1), 256, **_SHARED),
+    "decode-shared-padded": _p(attention_call, [1] * 24, _PADDED, (16, 2), 32, **_SPREAD),
     "decode-256-fp8": _p(attention_call, [1, 1], [70, 3], (2, 1), 256, fp8=True),
     "prefill-512": _p(attention_call, [9], [50], (8, 1), 512),
     "decode": _p(attention_call, *_DECODES, (8, 2), 128),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch import Tensor, float32
 
 from tokenjet.kernels.attention import decode_fp8
@@ -16,8 +18,9 @@ from tokenjet.kernels.attention.softmax import (
     start_softmax,
     store_output,
 )
-from tokenjet.kernels.attention.splits import keys_ahead, prefix_splits, tile_for
+from tokenjet.kernels.attention.splits import keys_ahead, prefix_tile, tile_for
 from tokenjet.kernels.launch import (
+    card,
     cdiv,
     jit,
     launch,
@@ -27,6 +30,8 @@ from tokenjet.kernels.launch import (
     wait_for_inputs,
 )
 from tokenjet.ops import custom_op
+
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 32  # of a shared prefix
 
 
 @custom_op("tokenjet::decode_attention", mutates_args=("out",))
@@ -63,25 +68,34 @@ def store_part(
     tl.store(part_logs + index, top + tl.log2(total), kept)
 
 
-@jit("table_stride", "count", "first_part", "beside")
+@jit("table_stride", "count", "first_part", "wave", "beside")
 def _decode_prefix(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, lengths: tl.tensor, prefix: tl.tensor,
-    parts: tl.tensor, part_logs: tl.tensor, table_stride: int, count: int, first_part: int,
-    beside: int, scale: float, v_scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
-    PDL: tl.constexpr,
+    parts: tl.tensor, part_logs: tl.tensor, num_splits: tl.tensor, table_stride: int, count: int,
+    first_part: int, wave: int, beside: int, scale: float, v_scale: float, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr, FEWEST: tl.constexpr, MOST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    # A tile holds the queries of many sequences, whether or not they share the prefix.
-    kv_head, split, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, BM)
-    sequence = (tl.program_id(2) * BM + lane) // GROUP
-    head = kv_head * GROUP + (tl.program_id(2) * BM + lane) % GROUP
-    live = tl.load(lengths + sequence, sequence < count, 0) > 0
+    # A tile holds the queries of many sequences, whether or not they share the prefix. A mixed
+    # step is mostly padding, so the keys are split to suit the tiles that are left without it.
     length, table = tl.load(prefix), tables + tl.load(prefix + 1) * table_stride
+    sequences = 0
+    for start in range(0, tl.where(length > 0, count, 0), 256):
+        each = start + tl.arange(0, 256)
+        decodes = tl.load(lengths + each, each < count, 0) > 0
+        sequences = tl.maximum(sequences, tl.max(tl.where(decodes, each + 1, 0)))
+    tiles = tl.maximum(tl.cdiv(sequences * GROUP, BM), 1)
+    splits = tl.minimum(tl.maximum(wave // tiles, FEWEST), MOST)
+    kv_head, tile, split = tl.program_id(0), tl.program_id(1) // splits, tl.program_id(1) % splits
+    lane = tile * BM + tl.arange(0, BM)
+    sequence, head = lane // GROUP, kv_head * GROUP + lane % GROUP
+    live = tl.load(lengths + sequence, sequence < sequences, 0) > 0
     if beside == 0:
         wait_for_inputs(PDL)
     let_next_start(PDL)
-    if (length > 0) & (tl.max(live.to(tl.int32)) > 0):
-        first, end = cut_keys(0, length, split, tl.num_programs(1))
+    if tile * BM < sequences * GROUP:
+        tl.store(num_splits, splits)
+        first, end = cut_keys(0, length, split, splits)
         d = tl.arange(0, BD)[None, :]
         at = qkv + (sequence * (GROUP + 2) * KV_HEADS + head)[:, None] * SIZE + d
         acc, top, total = start_softmax(None, head, False, BD)
@@ -89,8 +103,7 @@ def _decode_prefix(
             acc, top, total, tl.load(at, live[:, None] & (d < SIZE), 0.0), None, None,
             cache + kv_head * (2 * PAGE * SIZE), table, first, end, scale, KV_HEADS, SIZE, PAGE, BN,
         )
-        part = first_part + sequence * tl.num_programs(1) + split
-        index = part * (GROUP * KV_HEADS) + head
+        index = (first_part + sequence * splits + split) * (GROUP * KV_HEADS) + head
         store_part(parts, part_logs, index, acc * v_scale, top, total, live, SIZE)
     outlast_previous(PDL)
 
@@ -134,10 +147,10 @@ def _decode(
     outlast_previous(PDL)
 
 
-@jit("num_merges", "first_part", "splits")
+@jit("num_merges", "first_part")
 def _merge(
     parts: tl.tensor, part_logs: tl.tensor, merges: tl.tensor, out: tl.tensor,
-    out_scale: tl.tensor, num_merges: int, first_part: int, splits: int,
+    out_scale: tl.tensor, num_merges: int, first_part: int, num_splits: tl.tensor,
     SIZE: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     head, heads, turn = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
@@ -146,9 +159,10 @@ def _merge(
     sequence, first, count, shares = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
     wait_for_inputs(PDL)
     while count > 0:
+        splits = 0 if num_splits is None else tl.load(num_splits, shares > 0, 0)
         acc, top, total = tl.zeros((1, BD), tl.float32), -1e30, 0.0
         own, i = tl.cdiv(count, BS) * BS, tl.arange(0, BS)[:, None]  # the prefix's parts follow
-        for start in range(0, own + shares * splits, BS):
+        for start in range(0, own + splits, BS):
             part = start + tl.where(start < own, first, first_part + sequence * splits - own)
             used = i < tl.where(start < own, count, own + splits) - start
             index = part * heads + head
@@ -176,18 +190,22 @@ def decode_attention_triton(
     count, kv_heads, size, group = len(rows), terms["KV_HEADS"], terms["SIZE"], terms["GROUP"]
     programs, heads = count if pieces is None else len(pieces), kv_heads * group
     prefix = None if window else prefix
-    splits = 0 if prefix is None else prefix_splits(cache, count * group)
+    (queries, keys, stages), wave = prefix_tile(cache), card(cache).multiprocessors // kv_heads
+    tiles = 0 if prefix is None else cdiv(count * group, queries)
+    sharing = min(max(wave, _FEWEST_SPLITS * tiles), _MOST_SPLITS * tiles)  # programs, at most
     parts = part_logs = None
     if pieces is not None:
-        parts = qkv.new_empty((programs + count * splits, heads, size), dtype=float32)
+        num_parts = programs + cdiv(sharing * queries, group)
+        parts = qkv.new_empty((num_parts, heads, size), dtype=float32)
         part_logs = parts.new_empty(parts.shape[:2])
-    if prefix is not None:
-        queries = 64 if terms["BD"] <= 256 else 32  # or their output would outgrow the registers
-        launch(
-            _decode_prefix, (kv_heads, splits, cdiv(count * group, queries)), qkv, cache, tables,
-            lengths, prefix, parts, part_logs, tables.stride(0), count, programs, int(beside),
-            **terms, BM=queries, BN=64 if terms["BD"] * qkv.element_size() <= 256 else 16,
-        )
+    splits = 0 if prefix is None else prefix.new_empty(1)
+    read_prefix = partial(
+        launch, _decode_prefix, (kv_heads, sharing), qkv, cache, tables, lengths, prefix, parts,
+        part_logs, splits, tables.stride(0), count, programs, wave, int(beside), **terms,
+        BM=queries, BN=keys, FEWEST=_FEWEST_SPLITS, MOST=_MOST_SPLITS, num_stages=stages,
+    )
+    if prefix is not None and not beside:
+        read_prefix()
     grid, ahead = (kv_heads, programs), keys_ahead(cache, count, programs)
     args = (
         qkv, cache, tables, rows, lengths, pieces, prefix, out, sinks, out_scale, parts, part_logs,
@@ -201,21 +219,26 @@ def decode_attention_triton(
             _decode, grid, *args, **terms, BG=max(power_of_two(group), 16), BN=keys,
             num_warps=warps, num_stages=stages,
         )
+    if prefix is not None and beside:  # most such steps share none, and it must not delay them
+        read_prefix()
     if parts is not None and merges is not None:
         merge_pieces(parts, part_logs, merges, out, out_scale, programs, splits)
 
 
 def merge_pieces(
     parts: Tensor, part_logs: Tensor | None, merges: Tensor, out: Tensor, out_scale: Tensor | None,
-    first_part: int, splits: int,
+    first_part: int, splits: Tensor | int,
 ) -> None:
-    """Join `parts [n, heads, size]`. From `first_part` on, each sequence has a prefix's."""
+    """Join `parts [n, heads, size]`. From `first_part` on, a sequence has `splits` of a prefix.
+
+    That is 0, or the cell where the prefix's kernel leaves the number.
+    """
     _, heads, size = parts.shape
     width = max(power_of_two(size), 16)
     # A thread has four dimensions of every part, so no sum crosses warps. Unless it is given a
     # limit, ptxas saves registers by waiting for each load before it starts the next.
     launch(
         _merge, (heads, min(len(merges), 32)), parts, part_logs, merges, out, out_scale,
-        len(merges), first_part, splits, SIZE=size, BD=width, BS=16, num_warps=cdiv(width, 128),
-        maxnreg=128,
+        len(merges), first_part, splits if isinstance(splits, Tensor) else None, SIZE=size,
+        BD=width, BS=16, num_warps=cdiv(width, 128), maxnreg=128,
     )

@@ -53,10 +53,12 @@ def keys_ahead(cache: Tensor, count: int, pieces: int) -> int:
     return PREFETCH_BYTES // (min(pieces * heads, wave) * 2 * _key_bytes(cache))
 
 
-def prefix_splits(cache: Tensor, queries: int) -> int:
-    """The pieces of a shared prefix, for this many queries of each KV head."""
-    programs = cache.shape[1] * cdiv(queries, 64)
-    return min(max(card(cache).multiprocessors // programs, 4), 16)
+def prefix_tile(cache: Tensor) -> tuple[int, int, int]:
+    """Queries, keys and pipeline stages for a shared prefix. They leave room for `_decode`."""
+    size, item_bytes = power_of_two(cache.shape[4]), cache.element_size()
+    queries = 64 if size <= 256 else 32  # or their output would outgrow the registers
+    keys = min(max(8192 // size, 16), 64) if item_bytes <= 2 else 16
+    return queries, keys, 5 if item_bytes == 1 and size <= 128 else 3
 
 
 class Splitter:
