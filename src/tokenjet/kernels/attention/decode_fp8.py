@@ -118,7 +118,6 @@ def _decode_fp8(
                 place = _locate(words, table, each, end, KV_HEADS, PAGE)
                 prefetch(place, line, 128)
                 prefetch(place + PAGE * 32, line, 128)
-        wait_for_inputs(PDL)
     if live:
         keys = gl.allocate_shared_memory(
             gl.int32, [STAGES, BN, 32], gl.SwizzledSharedLayout(16, 1, 2, [1, 0])
@@ -133,6 +132,8 @@ def _decode_fp8(
         d = (column & 65) + column // 8 % 8 * 2 + column // 2 % 4 * 16
         query = gl.minimum(gl.arange(0, BG, gl.SliceLayout(0, RIGHT)), GROUP - 1)[None, :]
         q_at = qkv + (sequence * (GROUP + 2) * KV_HEADS + kv_head * GROUP + query) * 128 + d
+        if beside == 0:
+            wait_for_inputs(PDL)
         q = gl.load(q_at).to(gl.float16)
         for stage in gl.static_range(STAGES - 1):
             wanted = first + stage * BN < end
