@@ -210,6 +210,21 @@ def attention_call(
     return Call.of(prefill.prefill_attention, prefill.prefill_attention_triton, *args)
 
 
+def mixed_call(*sizes, **options):
+    """The third of `_DECODES` becomes a prompt's tile, and the others run beside it."""
+    args = attention_call(*_DECODES, *sizes, **options).args
+    tiles = ints([[2, 1, args[4][2], args[3][2]]])
+    args[4][2] = 0
+
+    def run(attend_tiles, attend_decodes, tiles, *args):
+        attend_tiles(*args[:3], tiles, *args[-7:])
+        attend_decodes(*args, True)
+
+    references = prefill.prefill_attention.reference, decode.decode_attention.reference
+    kernels = prefill.prefill_attention_triton, decode.decode_attention_triton
+    return Call(partial(run, *references), partial(run, *kernels), (tiles, *args))
+
+
 def verify_call(counts, lengths, heads, size, dtype=BF16, fp8=False, pieces=(), window=0):
     paging = paged(lengths, heads[1], size, 16, FP8 if fp8 else dtype)
     rest = max(counts), heads[0], dtype, pieces, window, window > 0
@@ -574,6 +589,7 @@ CASES = {
     "decode-512": _p(attention_call, *_DECODES, (8, 1), 512, **_SHARED),
     "decode-256": _p(attention_call, *_DECODES, (4, 1), 256, **_SHARED),
     "decode-shared-padded": _p(attention_call, [1] * 24, _PADDED, (16, 2), 32, **_SPREAD),
+    "decode-beside": _p(mixed_call, (4, 1), 128, fp8=True, **_SHARED),
     "decode-256-fp8": _p(attention_call, [1, 1], [70, 3], (2, 1), 256, fp8=True),
     "prefill-512": _p(attention_call, [9], [50], (8, 1), 512),
     "decode": _p(attention_call, *_DECODES, (8, 2), 128),
