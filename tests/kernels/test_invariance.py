@@ -70,9 +70,11 @@ def test_attention_is_the_same_in_any_chunk_decode_or_draft(name, device, monkey
 GEMMS = {
     "bf16": (LINEAR, lambda m: cases.gemm_args(m, 1200, 2064)),
     "bf16-gated": (LINEAR, lambda m: cases.gemm_args(m, 1200, 2064, gated=True)),
-    "fp8": (FP8_LINEAR, lambda m: cases.gemm_args(m, 1200, 2064, BF16, "row", True, "static")),
+    "fp8": (FP8_LINEAR, lambda m: cases.gemm_args(m, 1200, 2064, scales="row")),
+    "fp8-out": (FP8_LINEAR, lambda m: cases.gemm_args(m, 1200, 2064, BF16, "row", True, "static")),
     "fp8-block": (FP8_LINEAR, lambda m: cases.gemm_args(m, 1280, 2048, scales="block")),
     "w8a16": (W8A16_LINEAR, lambda m: cases.w8a16_args(m, 1200, 2064, "row")),
+    "w8a16-gated": (W8A16_LINEAR, lambda m: cases.w8a16_args(m, 1200, 2064, "row", gated=True)),
     "int4": (PACKED_LINEAR, lambda m: packed_cases.linear_args(m, 640, 2048, True, kind="uint4")),
     "experts": (EXPERTS, lambda m: cases.experts_args("plain", m, 512, 256)),
     "experts-w8a16": (EXPERTS, lambda m: cases.experts_args("block", m, 512, 256)),
@@ -105,6 +107,14 @@ def test_an_untuned_call_gets_a_tactic_that_invariance_allows(monkeypatch, card)
             tunable.choose(*args)  # which must not be remembered for the other mode
             with invariance():
                 assert tunable.choose(*args).supports(*args), (name, len(args[0]))
+
+
+def test_a_gated_weight_that_alone_is_fp8_keeps_to_wgmma(monkeypatch):
+    """With under 64 rows of each half Triton takes mma.sync, and deals it the inputs in fours."""
+    monkeypatch.setattr(launch, "_describe", lambda device: launch.Card(90, 132, 232448))
+    tunable, calls = calls_of("w8a16-gated", "cpu")
+    with invariance():
+        assert min(tactic.run.rows for args in calls for tactic in tunable.candidates(*args)) == 128
 
 
 @pytest.mark.gpu

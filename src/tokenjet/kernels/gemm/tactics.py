@@ -128,7 +128,9 @@ def _tile_takes(
         return False
     if tile.splits > 1 and (gated or cdiv(N, tile.rows) * cdiv(rows, tile.tokens) > 256):
         return False
-    if x_scale is not None and tile.rows < 64 * (1 + gated):  # Hopper has FP8 only in wgmma
+    # Hopper has FP8 only in wgmma. Outside it, a weight that alone is FP8 sums in another order.
+    one_order = w_scale is not None and is_invariant() and gpu.capability == 90
+    if (x_scale is not None or one_order) and tile.rows < 64 * (1 + gated):
         return False
     if w_scale is not None and tile.tokens * tile.rows > 128 * 128:
         if strict or x_scale is None or is_blocked(x_scale, w, w_scale):
