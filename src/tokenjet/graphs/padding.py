@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from tokenjet.graphs import aliases
 from tokenjet.graphs.indices import is_scatter, written_by
 
 
@@ -116,6 +115,8 @@ class Padding:
 
 def _first_leak(padded: set[Node], outputs: list[Any]) -> Node | None:
     """The first node that takes padding rows to a place from which they cannot be cut off."""
+    from tokenjet.graphs import aliases  # it brings SymPy, which would delay the engine's start
+
     graph, reached = next(iter(padded)).graph, set(padded)
     for node in graph.nodes:
         if node.op == "placeholder" and _is_dynamic(aliases.value(node)):
