@@ -45,6 +45,11 @@ def test_every_kernel_compiles(capability):
     assert all(f"def {name}(" in source for name in built)
 
 
+def test_a_launch_is_what_triton_would_make_of_it():
+    pytest.importorskip("triton")
+    run_module("-m", "tests.kernels.compare_launches", TRITON_INTERPRET="0")
+
+
 def every_call():
     torch.manual_seed(0)
     calls = [build() for build in CASES.values()]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ try:
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia import ampere, hopper
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.runtime.cache import triton_key
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton is for Linux only, and the CPU path runs without it.
     triton = tl = gluon = gl = ampere = hopper = TensorDescriptor = None
@@ -31,6 +34,8 @@ except ImportError:  # Triton is for Linux only, and the CPU path runs without i
 PREFETCH_BYTES = 4 << 20
 
 _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
+_compiled: dict[Hashable, Any] = {}  # by kernel, device, and all that Triton specializes on
+_front_end = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +71,18 @@ def card(tensor: torch.Tensor) -> Card:
     return _describe(tensor.device)
 
 
+def missing_tools() -> str | None:
+    """Say what Triton lacks on this machine, if anything, and how to get it."""
+    if triton is None:
+        return "Triton is not installed. Run `pip install triton` (Linux only)."
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton needs a C compiler. Install gcc, or name one in CC."
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not Path(sysconfig.get_paths(scheme)["include"], "Python.h").exists():
+        return "Triton needs Python's headers. Install python3-dev (or python3-devel)."
+    return None
+
+
 def jit(*unspecialized: str) -> Callable[[Callable[..., Any]], Any]:
     """`triton.jit`, naming the integers whose values must not cause new compilations."""
     if triton is None:
@@ -87,23 +104,6 @@ def cdiv(a: int, b: int) -> int:
 def power_of_two(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
-
-
-def launch(
-    kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any
-) -> None:
-    """Run `kernel`. One with a `PDL` parameter may start before the kernel ahead of it ends."""
-    if triton is None:
-        raise RuntimeError("tokenjet's CUDA kernels need Triton. Run `pip install triton`.")
-    if "PDL" in kernel.arg_names:
-        options["PDL"] = options["launch_pdl"] = card(first).has_hopper_features
-    if (ahead := _compiled_ahead.get()) is not None:
-        ahead.append(kernel.run(first, *args, grid=grid, warmup=True, **options))
-    elif first.is_cuda and first.device.index != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            kernel[grid](first, *args, **options)
-    else:
-        kernel[grid](first, *args, **options)
 
 
 # With programmatic dependent launch (PDL), a kernel starts once the one ahead lets it, and must
@@ -129,16 +129,79 @@ def prefetch(rows: tl.tensor, lines: tl.tensor, size: tl.tensor) -> None:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; //$0", "=r,l", [at], tl.int32, False, 1)
 
 
-def _load(kernels: set[Any], pool: ThreadPoolExecutor, ignore_errors: bool) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any
+) -> None:
+    """Run `kernel`. One with a `PDL` parameter may start before the kernel ahead of it ends."""
+    if triton is None:
+        raise RuntimeError("tokenjet's CUDA kernels need Triton. Run `pip install triton`.")
+    if "PDL" in kernel.arg_names:
+        options["PDL"] = options["launch_pdl"] = card(first).has_hopper_features
+    ahead = _compiled_ahead.get()
+    if not isinstance(kernel, triton.JITFunction):  # the interpreter's
+        kernel.run(first, *args, grid=grid, warmup=ahead is not None, **options)
+        return
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    if ahead is None and first.is_cuda and first.get_device() != device:
+        with torch.cuda.device(first.device):
+            launch(kernel, grid, first, *args, **options)
+        return
+    # `kernel[grid]` does the same, among checks and hooks that take half as long again.
+    bind = kernel.device_caches[device][-1]
+    bound, specialization, rest = bind(first, *args, **options)
+    key = kernel.fn, device, *specialization, *rest.items()
+    if (compiled := _compiled.get(key)) is None:
+        kernel.compile = _compile
+        compiled = _compiled[key] = kernel.run(first, *args, grid=grid, warmup=True, **options)
+    if ahead is not None:
+        ahead.append(compiled)
+        return
+    if hasattr(compiled, "future"):  # another thread is compiling it
+        compiled = compiled.result()
+    run, stream = compiled.run, driver.get_current_stream(device)  # the first `run` loads it
+    x, y, z = (*grid, 1, 1)[:3]
+    hooks = None, None, None
+    run(x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks, *bound.values())
+
+
+def _compile(source: Any, **options: Any) -> Any:
+    """`triton.compile`, but threads take turns in its front end, which is Python.
+
+    If they shared the GIL, the largest kernel would be the last to leave it for the back end.
+    """
+    make_ir = source.make_ir
+
+    def in_turn(*args: Any) -> Any:
+        with _front_end:
+            return make_ir(*args)
+
+    source.make_ir = in_turn
+    return triton.compile(source, **options)
+
+
+def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
+    """Each kernel as soon as it is compiled."""
+    pending = {kernel.future: kernel for kernel in kernels if hasattr(kernel, "future")}
+    yield from kernels.difference(pending.values())
+    results = (pending[future].result(ignore_errors) for future in as_completed(pending))
+    yield from (kernel for kernel in results if kernel is not None)
+
+
+def _load(kernels: Iterable[Any], pool: ThreadPoolExecutor, ignore_errors: bool) -> None:
     """Build the kernels' C launchers on all cores, and then load the kernels one by one.
 
     Triton gives all launchers one module name, and Python reuses that module when it loads one
     again. So threads that load kernels at once can each get the other's launcher.
     """
-    build = triton.runtime.driver.active.launcher_cls
-    unlike = {tuple(kernel.src.signature.values()): kernel for kernel in kernels}
-    list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), unlike.values()))
+    build, builds, arrived = triton.runtime.driver.active.launcher_cls, {}, []
     for kernel in kernels:
+        arrived.append(kernel)
+        if (types := tuple(kernel.src.signature.values())) not in builds:
+            builds[types] = pool.submit(build, kernel.src, kernel.metadata)
+    for built in builds.values():
+        built.result()
+    for kernel in arrived:
         try:
             kernel[1, 1, 1]  # loads it, and launches nothing
         except triton.OutOfResources:
@@ -150,24 +213,24 @@ def _load(kernels: set[Any], pool: ThreadPoolExecutor, ignore_errors: bool) -> N
 def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
     """Compile, on all cores, the kernels launched inside. None runs, so results are garbage."""
     ahead: list[Any] = []
-    token = _compiled_ahead.set(ahead)
+    token, switch_seconds = _compiled_ahead.set(ahead), sys.getswitchinterval()
     try:
-        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-            with triton.AsyncCompileMode(pool, ignore_errors=True):
-                yield
-            done = {k.result(ignore_errors) if hasattr(k, "result") else k for k in set(ahead)}
-            _load(done - {None}, pool, ignore_errors)
+        # Threads that load or compile want the GIL often and briefly, and would wait 5 ms for it.
+        sys.setswitchinterval(5e-4)
+        pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
+        with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield
+            _load(_finished(set(ahead), ignore_errors), pool, ignore_errors)
     finally:
+        sys.setswitchinterval(switch_seconds)
         _compiled_ahead.reset(token)
+        _compiled.clear()  # of its futures, so that what failed is tried again
 
 
-def missing_tools() -> str | None:
-    """Say what Triton lacks on this machine, if anything, and how to get it."""
-    if triton is None:
-        return "Triton is not installed. Run `pip install triton` (Linux only)."
-    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
-        return "Triton needs a C compiler. Install gcc, or name one in CC."
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
-    if not Path(sysconfig.get_paths(scheme)["include"], "Python.h").exists():
-        return "Triton needs Python's headers. Install python3-dev (or python3-devel)."
-    return None
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Meanwhile, have Triton hash its library and build its driver, as any first launch must."""
+    with ThreadPoolExecutor(2) as pool:  # what fails here fails again at that launch
+        pool.submit(triton_key)
+        pool.submit(lambda: triton.runtime.driver.active)
+        yield

@@ -16,7 +16,7 @@ from tokenjet.checkpoint.update import Weights
 from tokenjet.core.errors import SettingError
 from tokenjet.core.settings import EngineSettings
 from tokenjet.drafters import Sizes, find_head, load_drafter
-from tokenjet.kernels.launch import compiling
+from tokenjet.kernels.launch import compiling, preparing
 from tokenjet.layers.mlp import MLP
 from tokenjet.model.decoder import Decoder
 from tokenjet.model.invariant import make_invariant, require_invariance
@@ -82,9 +82,11 @@ def _start(
     if_too_large: ExitStack,
 ) -> ModelRunner:
     on_gpu = setup.device.type == "cuda"
+    unused_at_start = 0
     if on_gpu:
-        torch.cuda.empty_cache()
-    unused_at_start = warm_up.unused_bytes() if on_gpu else 0
+        with preparing():  # while CUDA makes its context
+            torch.cuda.empty_cache()
+            unused_at_start = warm_up.unused_bytes()
     runner = _load(source, settings, setup, group)
     if_too_large.callback(runner.close)
     runner.trainer.adopt_weights()
