@@ -27,3 +27,15 @@ def test_the_users_own_wait_policy_stays():
 def test_a_batch_job_needs_torch_only_in_the_engine():
     modules = "tokenjet.cli, tokenjet.frontend.batch_prompts, tokenjet.server.batch"
     assert python(f"import sys, {modules}; print('torch' in sys.modules)").stdout == "False\n"
+
+
+def test_the_engine_starts_without_sympy_and_leaves_the_collector_on():
+    code = """
+import gc, sys
+from tokenjet.core.settings import EngineSettings
+from tokenjet.engine import launch
+with launch._first_start(EngineSettings("model")):
+    print("sympy" in sys.modules, gc.isenabled())
+print(any(each is vars(sys.modules["torch"]) for each in gc.get_objects()))
+"""
+    assert python(code).stdout == "False True\nTrue\n"

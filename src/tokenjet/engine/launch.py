@@ -1,6 +1,12 @@
 """From a user's settings to a step loop with its model loaded."""
 
-from collections.abc import Callable
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 
 from tokenjet.core.log import log_to_stderr
 from tokenjet.core.settings import EngineSettings
@@ -37,9 +43,33 @@ def launch(
 
 
 def make_runner(source: ModelSource, settings: EngineSettings) -> Runner:
-    from tokenjet import runner
+    with nullcontext() if "tokenjet.runner" in sys.modules else _first_start(settings):
+        from tokenjet import runner
 
-    return runner.start_runner(source, settings)
+        return runner.start_runner(source, settings)
+
+
+@contextmanager
+def _first_start(settings: EngineSettings) -> Iterator[None]:
+    """Imports PyTorch and Triton while CUDA's driver starts, and hides them from the collector.
+
+    It would walk their objects several times during the start, and find no garbage.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with ThreadPoolExecutor(1) as beside:
+            if settings.device != "cpu":  # if this fails, PyTorch will find out why
+                beside.submit(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0))
+            import_module("tokenjet.runner")
+        gc.freeze()
+    finally:
+        if collecting:
+            gc.enable()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def eos_token_ids(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[int, ...]:
