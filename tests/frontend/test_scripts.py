@@ -52,6 +52,16 @@ def test_changed_params_are_checked_when_used_and_a_clone_is_its_own(toy):
         LLM(toy.folder).generate("a", params)
 
 
+def test_params_that_were_used_before_are_checked_after_each_change(toy):
+    llm, params = LLM(toy.folder), SamplingParams(max_tokens=1)
+    for params.max_tokens in (1, 2, 1):
+        (output,) = llm.generate("abc", params)
+        assert len(output.outputs[0].token_ids) == params.max_tokens
+    params.max_tokens = True  # which equals 1
+    with pytest.raises(RequestError, match="max_tokens must be"):
+        llm.generate("abc", params)
+
+
 def test_an_evaluation_scores_token_ids_and_generates_until_a_stop(toy):
     unset = dict.fromkeys(("revision", "tokenizer", "max_num_seqs", "quantization"))
     usual = dict(tokenizer_mode="auto", trust_remote_code=False, swap_space=4, seed=1234)

@@ -28,6 +28,7 @@ class EngineClient(ABC):
 
     def __init__(self) -> None:
         self.failure: Future[EngineError] = Future()
+        self._stopped = False  # as `failure.done()`, which takes a lock
         self._subscribers: list[Subscriber] = []
         self._calls: deque[Future[Any]] = deque()
 
@@ -60,7 +61,7 @@ class EngineClient(ABC):
 
     def check(self) -> None:
         """Raises if the engine has stopped."""
-        if self.failure.done():
+        if self._stopped:
             raise self.failure.result().copy()
 
     @abstractmethod
@@ -78,6 +79,7 @@ class EngineClient(ABC):
 
     def _fail(self, error: EngineError) -> None:
         if not self.failure.done():
+            self._stopped = True
             self.failure.set_result(error)
             self._fail_calls()
 
@@ -116,7 +118,7 @@ class InprocClient(EngineClient):
             del self.core
 
     def _send(self, commands: Sequence[Command]) -> None:
-        if not self.failure.done():
+        if not self._stopped:
             before, self._interrupted = self._interrupted, True  # a subscriber sends inside a step
             for command in commands:
                 _execute(self.core, command, self._returned)

@@ -71,7 +71,8 @@ class EngineCore:
         """Enqueues a step, and returns what came of the one before it."""
         refused = self._add_compiled() if self._constraints.compiling else []
         update = None if self._in_flight else StepUpdate()
-        paused = self._constraints.paused(self._scheduler.num_running)
+        constrained = self._constraints.matchers or self._constraints.filters
+        paused = self._constraints.paused(self._scheduler.num_running) if constrained else ()
         drafts = self._scheduler.choose_drafts()
         if not self._frozen and (step := self._scheduler.schedule(drafts, paused)):
             self._runner.forward(step.plan)

@@ -1,7 +1,9 @@
 """What `LLM` and `AsyncLLM` share: the start, and what scripts ask about the model."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import fields
+from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, Self
 
 from tokenjet.core.params import SamplingParams
@@ -12,6 +14,15 @@ from tokenjet.frontend.compat import read_settings
 from tokenjet.frontend.engine_args import EngineArgs
 from tokenjet.frontend.inputs import InputProcessor
 from tokenjet.frontend.script_tokenizer import ScriptTokenizer
+
+_FIELDS = tuple(field.name for field in fields(SamplingParams))
+_values = attrgetter(*_FIELDS)
+
+
+@lru_cache(16, typed=True)
+def _checked(*values: Any) -> SamplingParams:
+    """Scripts repeat a few settings, and checking them costs more than a prompt does."""
+    return SamplingParams(**dict(zip(_FIELDS, values, strict=True)))
 
 
 class BaseLLM:
@@ -53,4 +64,9 @@ class BaseLLM:
         """What is not a `SamplingParams` is left for the input processor to refuse."""
         if params is None:
             return self.input_processor.default_params
-        return params.clone() if isinstance(params, SamplingParams) else params
+        if not isinstance(params, SamplingParams):
+            return params
+        try:
+            return _checked(*_values(params))
+        except TypeError:  # it holds a list or a dict
+            return params.clone()

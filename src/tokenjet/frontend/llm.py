@@ -27,6 +27,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Conversation = Sequence[Mapping[str, Any]]
 
+_NOTHING = nullcontext()
+
 
 class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
     """Loads `model`, a hub id or a folder, and generates in the caller's process.
@@ -55,8 +57,7 @@ class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
         prompts' order. A bad prompt refuses the whole call, with a `ValueError` that names it.
         If one fails while it runs, the others finish, and the error holds their `outputs`.
         """
-        batch = [prompts] if isinstance(prompts, str | Mapping) else _listed(prompts, "prompts")
-        prepare = self.input_processor.prompt
+        batch, prepare = _prompts(prompts), self.input_processor.prompt
         return self._collect(prepare, batch, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
@@ -101,7 +102,7 @@ class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
         lora_request: Loras = None,
     ) -> list[EmbeddingRequestOutput]:
         """Each prompt's vector, from a model that was started with `runner="pooling"`."""
-        batch = [prompts] if isinstance(prompts, str | Mapping) else _listed(prompts, "prompts")
+        batch = _prompts(prompts)
 
         def prepare(prompt: Prompt, params: PoolingParams) -> ProcessedPrompt:
             if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
@@ -156,8 +157,10 @@ class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
                     yield from changed
                     changed.clear()
             finally:
-                with closing(outputs):
+                try:
                     client.recover()
+                finally:
+                    outputs.close()
 
     def _call(self, method: str, *args: Any) -> Any:
         with self._lock:
@@ -176,20 +179,22 @@ class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
         priority: Sequence[int] | None = None,
         read: Callable[[RequestOutput], Any] = lambda output: output,
     ) -> list[Any]:
-        if isinstance(params, list | tuple):
+        if isinstance(params, (list, tuple)):
             each = _one_each([*map(self._snapshot, params)], batch, "sampling_params")
         else:
             each = [self._snapshot(params)] * len(batch)
         priorities = () if priority is None else _one_each(priority, batch, "priority")
-        listed = loras if isinstance(loras, list | tuple) else [loras] * len(batch)
-        chosen, held = _one_each(listed, batch, "lora_request"), ExitStack()
+        chosen: list[Any] = [loras] * len(batch)
+        if isinstance(loras, (list, tuple)):
+            chosen = _one_each(loras, batch, "lora_request")
+        held = None if loras is None else ExitStack()
         adapters: dict[int, Adapter | None] = {}  # by the identity of the request for it
 
         def prompts() -> Iterator[ProcessedPrompt]:
             for index, (item, item_params) in enumerate(zip(batch, each, strict=True)):
                 try:
                     prompt = prepare(item, item_params)
-                    if (lora := chosen[index]) is not None:
+                    if held and (lora := chosen[index]) is not None:
                         if id(lora) not in adapters:
                             adapters[id(lora)] = held.enter_context(self._adapters.requested(lora))
                         prompt.adapt(adapters[id(lora)])
@@ -201,8 +206,8 @@ class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
 
         outputs: dict[int, Any] = {}
         errors: dict[int, Exception] = {}
-        bar = progress_bar(len(batch)) if use_tqdm and batch else nullcontext()
-        with self._lock, held, bar as advance, closing(self.run(prompts())) as changes:
+        bar = progress_bar(len(batch)) if use_tqdm and batch else _NOTHING
+        with self._lock, held or _NOTHING, bar as advance, closing(self.run(prompts())) as changes:
             for state in changes:
                 if state.error is not None:
                     errors[state.index] = _numbered(state.error, state.index, len(batch))
@@ -235,7 +240,14 @@ def _embedding_output(output: RequestOutput) -> EmbeddingRequestOutput:
     )
 
 
+def _prompts(given: Prompt | Sequence[Prompt]) -> list[Any]:
+    alone = type(given) is not list and isinstance(given, str | Mapping)
+    return [given] if alone else _listed(given, "prompts")
+
+
 def _listed(items: Any, param: str) -> list[Any]:
+    if type(items) is list:
+        return items.copy()
     if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__iter__"):
         raise RequestError(f"{param} must be a list, not a {type(items).__name__}.", param)
     return list(items)

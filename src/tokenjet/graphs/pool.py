@@ -45,12 +45,16 @@ class Graph(Generic[R]):
         self._pool = pool
         self._fn = fn  # Its closure may be all that keeps the static buffers alive.
         self._steps = steps
+        self._is_one_piece = len(steps) == 1 and not isinstance(steps[0], _EagerCall)
         self._mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
 
     def replay(self) -> None:
         """Enqueues the pieces on the current stream, and calls the eager functions between them."""
         if self._pool.closed:
             raise RuntimeError("This graph's pool is closed. Capture it again in a new GraphPool.")
+        if self._is_one_piece and torch.is_inference_mode_enabled():  # a mode takes time to enter
+            self._steps[0]()
+            return
         with self._mode():
             for step in self._steps:
                 step()
@@ -152,9 +156,9 @@ class _Capture:
     def step_around(self, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.end_piece()
         call = _EagerCall(mark, self.hold(args), {k: self.hold(v) for k, v in kwargs.items()})
-        self.steps.append(call.run)
+        self.steps.append(call)
         if mark.returns_none:
-            self._not_run.append(call.run)
+            self._not_run.append(call)
             self._recorder.begin()
             return None
 
@@ -191,7 +195,7 @@ class _EagerCall:
         self.in_place = [True]
         self._mark, self._args, self._kwargs = mark, args, kwargs
 
-    def run(self) -> None:
+    def __call__(self) -> None:
         result = self._mark.fn(*self._args, **self._kwargs)
         if isinstance(result, Tensor):
             self.store([result])

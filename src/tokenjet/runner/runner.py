@@ -96,25 +96,22 @@ class ModelRunner:
         self._graphs: dict[GraphKey, Graph[StepOutput]] = {}
         self._keys: list[GraphKey] = []
         self._windows: AbstractContextManager[None] = nullcontext()
-        self._admitted: dict[int, Admission] = {}
+        self._scoring: dict[int, Admission] = {}  # by row: those with prompt_logprobs
         self._scored_until = np.zeros(setup.max_seqs, np.int32)  # the last prompt position, or 0
         self._forwarded: tuple[StepPlan, StepOutput, dict[int, PendingScores]] | None = None
         self._downloads = ring(
             max(setup.max_seqs, self.drafts.most_tokens if self.drafts else 0), setup.device
         )
         self._on_device, self._closed = setup.on_device(), False
+        self._invariance = invariance if setup.invariant else nullcontext
 
     def forward(self, plan: StepPlan) -> None:
         """Enqueue a step: one upload, and one graph if any is large enough."""
-        for admission in plan.admissions:
-            wanted = admission.prompt_logprobs is not None
-            self._admitted[admission.row] = admission
-            self._scored_until[admission.row] = wanted * (admission.num_prompt_tokens - 1)
-        scored = (plan.starts < self._scored_until.take(plan.rows)).nonzero()[0].tolist()
+        scored = self._scored_entries(plan)
         if self._closed:
             raise EngineError("The engine is closed. Start a new one.")
         # Made afresh: a Ctrl-C in the exit of an inference_mode that is kept would leave it on.
-        with torch.inference_mode(), self._on_device, invariance(self.setup.invariant):
+        with torch.inference_mode(), self._on_device, self._invariance():
             if plan.block_copies is not None:
                 self.copy_blocks(plan.block_copies)
             if self.speculator is not None:
@@ -125,15 +122,15 @@ class ModelRunner:
             key = division.key
             if self.adapters is not None:
                 key = key._replace(adapters=self.adapters.admit(plan))
-            key = key if scored else pad(key, self._keys)
+            key = key if scored or key in self._graphs else pad(key, self._keys)
             if self.adapters is not None and key.adapters:
                 self.adapters.upload(plan, key)
             self.state.upload(plan, division, key)
             if self.adapters is not None and plan.adapter_fill is not None:
                 self.adapters.fill_piece(*plan.adapter_fill.tolist())
-            if key in self._graphs and not scored:
-                self._graphs[key].replay()
-                output = self._graphs[key].output
+            if not scored and (graph := self._graphs.get(key)):
+                graph.replay()
+                output = graph.output
             else:
                 output = self.run(key, keep_hidden=bool(scored))
             scores = {entry: self._score_prompt(plan, entry, output.hidden) for entry in scored}
@@ -144,7 +141,7 @@ class ModelRunner:
         assert self._forwarded is not None, "sample() follows forward()"
         (plan, output, prompt_scores), self._forwarded = self._forwarded, None
         sampler, slot = self.state.sampler, next(self._downloads)
-        with torch.inference_mode(), self._on_device, invariance(self.setup.invariant):
+        with torch.inference_mode(), self._on_device, self._invariance():
             if self.speculator and plan.num_drafts:
                 self.speculator.verify_deferred(self.view(), plan, output, masks)
             else:
@@ -233,9 +230,21 @@ class ModelRunner:
             gc.collect()
             torch.cuda.empty_cache()
 
+    def _scored_entries(self, plan: StepPlan) -> list[int]:
+        """Those that run a part of a prompt whose logprobs are wanted."""
+        for admission in plan.admissions:
+            if admission.prompt_logprobs is not None:
+                self._scoring[admission.row] = admission
+                self._scored_until[admission.row] = admission.num_prompt_tokens - 1
+            elif self._scoring.pop(admission.row, None):
+                self._scored_until[admission.row] = 0
+        if not self._scoring:
+            return []
+        return [*map(int, (plan.starts < self._scored_until.take(plan.rows)).nonzero()[0])]
+
     def _score_prompt(self, plan: StepPlan, entry: int, hidden: Tensor | None) -> PendingScores:
         assert hidden is not None
-        admission, first = self._admitted[int(plan.rows[entry])], int(plan.starts[entry]) + 1
+        admission, first = self._scoring[int(plan.rows[entry])], int(plan.starts[entry]) + 1
         prompt = admission.token_ids[: admission.num_prompt_tokens]
         targets = to_device(prompt[first : first + plan.counts[entry]], hidden.device)
         hidden = hidden[plan.spans[:entry].sum() :]

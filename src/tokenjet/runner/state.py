@@ -1,8 +1,10 @@
 """Each request's row of device state, and the one upload a step makes."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -112,6 +114,7 @@ class DeviceState:
         self._recurs, self._invariant = layout.state_blocks > 0, setup.invariant
         shape = setup.max_seqs + 1, CELLS + num_groups * table_cells
         self._strides = np.array([table_cells, shape[1], 1], np.int32)  # by group, row and index
+        self._sampler_cells = np.arange(shape[0])[:, None] * shape[1] + np.arange(CELLS)
         self._padding_row = setup.max_seqs
         self._cells = torch.zeros(shape, dtype=torch.int32, device=setup.device)
         self.lengths = self._cells.new_zeros(shape[0])
@@ -151,13 +154,13 @@ class DeviceState:
                 for splitter, _, window, _ in self._dividers
             ]
             return Division(key, split, np.zeros(len(ends), bool), (0, 0))
-        tokens = int(plan.counts.sum()) if prompts else count
-        keys = plan.starts[: np.count_nonzero(plan.counts == 1) if prompts else count] + 1
-        shares, shared = np.zeros(len(keys), bool), 0
-        if not len(keys):
-            nothing = [keys] * len(self._dividers)
+        decoding = bisect_right(plan.counts, 1) if prompts else count
+        tokens = decoding + sum(plan.counts[decoding:].tolist())
+        shares, shared = np.zeros(decoding, bool), 0
+        if not decoding:
+            nothing = [plan.starts[:0]] * len(self._dividers)
             return Division(GraphKey(tokens, count, True, Decodes.NONE), nothing, shares, (0, 0))
-        own = keys
+        own = keys = plan.starts[:decoding] + 1
         if plan.shares is not None:
             shares, shared = plan.shares[: len(keys)], plan.shared_tokens
             own = keys - shared * shares
@@ -178,7 +181,7 @@ class DeviceState:
             self._cells.view(-1).index_copy_(0, cells.long(), values)
             writes = writes[:0]
         staged, spans, count = next(self._ring), self._spans(key), len(plan.rows)
-        to = Upload(*(staged.array[span] for span in spans))
+        to: Upload[Ints] = Upload._make(itemgetter(*spans)(staged.array))
         to.num_writes[0], to.writes[: writes.size] = len(writes), writes.ravel()
 
         to.rows[:count], to.rows[count:] = plan.rows, self._padding_row
@@ -186,9 +189,9 @@ class DeviceState:
         np.add.accumulate(plan.spans, out=to.offsets[1 : count + 1])
         to.offsets[count + 1 :], to.token_ids[:] = to.offsets[count], -1
         for i in (plan.starts < self._known_counts.take(plan.rows)).nonzero()[0].tolist():
-            to.starts[i] = start = plan.starts[i]
-            known = self._known[plan.rows[i]][start : start + plan.counts[i]]
-            to.token_ids[to.offsets[i] :][: len(known)] = known
+            to.starts[i] = start = plan.starts.item(i)
+            known = self._known[plan.rows.item(i)][start : start + plan.counts.item(i)]
+            to.token_ids[to.offsets.item(i) :][: len(known)] = known
         decoding, columns = len(division.shares), 1 + key.drafts
         if key.drafts:
             to.counts[:decoding], to.counts[decoding:] = plan.counts[:decoding], 0
@@ -202,15 +205,15 @@ class DeviceState:
                 list_pieces(counts, division.shares, pieces[i], merges[i])
             to.prefix[:] = division.prefix
         if key.prompts:
-            placed, firsts = decoding * columns, slice(decoding * columns, count * columns, columns)
-            to.lasts[:placed], to.lasts[placed:] = np.arange(placed), 0
-            to.live[:placed], to.live[placed:] = 0, -1
-            to.lasts[firsts], to.live[firsts] = to.offsets[decoding + 1 : count + 1] - 1, 0
-            chunks = to.offsets[:count], plan.counts, plan.starts, plan.rows
-            lists = to.tiles.reshape(by_shape)
-            offsets, counts, starts, rows = (a[decoding:] for a in chunks)
+            to.lasts[:], to.live[:] = 0, -1
+            if placed := decoding * columns:
+                to.lasts[:placed], to.live[:placed] = np.arange(placed), 0
+            for i in range(decoding, count):
+                to.lasts[i * columns], to.live[i * columns] = to.offsets.item(i + 1) - 1, 0
+            lists, at = to.tiles.reshape(by_shape), slice(decoding, count)
+            chunks = to.offsets[at], plan.counts[at], plan.starts[at], plan.rows[at]
             for i, divider in enumerate(self._dividers):
-                tiles = list_tiles(offsets, counts, starts, rows, divider.tile_tokens)
+                tiles = list_tiles(*chunks, divider.tile_tokens)
                 lists[i, : len(tiles)], lists[i, len(tiles) :] = tiles, 0
         if self._has_chunks(key):
             first = 0 if self._invariant else len(division.shares)
@@ -294,6 +297,6 @@ class DeviceState:
             cells = writes[len(blocks) + i * CELLS :][:CELLS]
             self._known[admission.row] = admission.token_ids
             self._known_counts[admission.row] = len(admission.token_ids)
-            cells[:, 0] = np.arange(CELLS) + admission.row * self._strides[1]
+            cells[:, 0] = self._sampler_cells[admission.row]
             cells[:, 1] = self.sampler.admit(admission)
         return writes

@@ -37,12 +37,13 @@ def record(state: Rows, step: Step, result: StepResult) -> tuple[StepUpdate, lis
 
     cells, rows, lengths = _locate_tokens(state, step, result, current & step.plan.samples)
     tokens = result.token_ids.take(cells)
-    state.token_ids.put(rows * state.token_ids.shape[1] + lengths, tokens)
+    state.token_ids[rows, lengths] = tokens
     lengths += 1
     state.known[rows] = lengths  # of a row's several, the last stays
     (due,) = np.logical_or(state.enders.take(tokens), lengths == state.alarms[rows]).nonzero()
     if len(due):
-        for row, token, length in np.stack((rows[due], tokens[due], lengths[due]), 1).tolist():
+        for i in due.tolist():
+            row, token, length = rows.item(i), tokens.item(i), lengths.item(i)
             if length > state.known[row]:  # behind the request's end
                 continue
             if token == NON_FINITE:
@@ -50,8 +51,9 @@ def record(state: Rows, step: Step, result: StepResult) -> tuple[StepUpdate, lis
                 state.known[row] = length - 1
             else:
                 _report_event(state, row, token, length, update)
-        kept = lengths <= state.known[rows]
-        cells, rows, tokens = cells[kept], rows[kept], tokens[kept]
+        if non_finite or step.drafts is not None:
+            kept = lengths <= state.known[rows]
+            cells, rows, tokens = cells[kept], rows[kept], tokens[kept]
 
     if result.pooled is not None:
         vectors = dict(zip(state.request_ids[rows].tolist(), result.pooled[cells], strict=True))

@@ -119,20 +119,19 @@ class Rows:
             self.last[row] = min(self.last[row], self._short_context)
         self.alarms[row] = length + 1 if length == sequence.num_prompt_tokens else sequence.max_len
         self.streamed[row] = request.stream
-        self.masked[row] = (
-            request.params.structured_outputs is not None or request.params.filters_tokens
-        )
+        params, prompt_logprobs = request.params, sequence.prompt_logprobs
+        self.masked[row] = masked = params.structured_outputs is not None or params.filters_tokens
         self._count(request, 1)
-        sequence.prompt_scores = None if sequence.prompt_logprobs is None else []
+        sequence.prompt_scores = None if prompt_logprobs is None else []
         return Admission(
             row=row,
             token_ids=sequence.token_ids,
             num_prompt_tokens=sequence.num_prompt_tokens,
-            params=request.params,
+            params=params,
             seed=request.seed,
             end_token_ids=request.end_token_ids,
-            prompt_logprobs=sequence.prompt_logprobs,
-            masked=bool(self.masked[row]),
+            prompt_logprobs=prompt_logprobs,
+            masked=masked,
             adapter=request.adapter.id if request.adapter else 0,
             adapter_slot=sequence.adapter_slot,
         )

@@ -62,7 +62,7 @@ class FullCache:
             self._append(row, blocks)
 
     def extend(self, row: int, end: int) -> None:
-        if (count := -(-end // self._size) - int(self._lengths[row])) > 0:
+        if (count := -(-end // self._size) - self._lengths.item(row)) > 0:
             self._append(row, self._pool.take(count))
 
     def extend_each(self, rows: Indices, positions: Indices) -> None:
@@ -115,7 +115,7 @@ class FullCache:
         return 0
 
     def _append(self, row: int, blocks: Indices) -> None:
-        start = self._lengths[row]
+        start = self._lengths.item(row)
         self._lengths[row] = end = start + len(blocks)
         self._table[row, start:end] = blocks
         self._note_writes(row, np.arange(start, end), blocks)

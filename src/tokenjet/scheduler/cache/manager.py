@@ -1,7 +1,7 @@
 """A row's blocks in all the KV groups at once, and the prefix that all of them have cached."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ def most_blocks(groups: Iterable[CacheGroup], length: int, chunk: int, block_siz
     return sum(KINDS[g.kind].most_blocks(g, length, chunk, block_size) for g in groups)
 
 
-@dataclass(frozen=True, slots=True)
-class Hit:
+class Hit(NamedTuple):
     """A cached prefix."""
 
     length: int  # in blocks
@@ -61,8 +60,12 @@ class CacheManager:
         return Hit(length, blocks, seen)
 
     def cost(self, hit: Hit, end: int, chunk: int) -> int:
-        revived = sum(np.count_nonzero(self.pool.refs[b] == 0) for b in hit.blocks if len(b))
-        return int(revived) + sum(k.cost(hit.length * self._size, end, chunk) for k in self._kinds)
+        total = 0
+        for kind, blocks in zip(self._kinds, hit.blocks, strict=True):
+            total += kind.cost(hit.length * self._size, end, chunk)
+            if len(blocks):  # those that are free leave the pool too
+                total += int(np.count_nonzero(self.pool.refs[blocks] == 0))
+        return total
 
     def growth(self, rows: Indices, ends: Indices, chunks: Indices) -> int:
         return sum(kind.growth(rows, ends, chunks) for kind in self._kinds)
