@@ -202,7 +202,10 @@ class Scheduler:
         decoding = len(rows) > 0 and bool(starts[0] >= state.admitted[rows[0]])  # the oldest
         admissions, entries = self._admit_waiting(budget, decoding)
         if admissions:
-            rows, starts, counts = np.hstack(((rows, starts, counts), np.array(entries, np.intp).T))
+            table = np.array(entries, np.intp).T
+            if len(rows):
+                table = np.concatenate(((rows, starts, counts), table), 1)
+            rows, starts, counts = table[0], table[1], table[2]
         if not len(rows):
             return None
         decodes = starts >= state.admitted[rows]
@@ -212,15 +215,15 @@ class Scheduler:
             counts = counts - withdrawn
         elif self._limits.ridge_tokens and np.count_nonzero(decodes) >= FEWEST_CARRIERS:
             self._spread(int(rows[-1]), counts, int(np.maximum(counts, 1 + num_drafts).sum()))
+        shares, shared_tokens = None, 0
         if len(rows) > 1:
             # One token, then decodes with drafts, each by context. Then the chunks, as they were.
             key = np.where(counts == 1, -starts, np.where(decodes, 2**31 - starts, 2**32))
             order = key.argsort(kind="stable")
             rows, starts, counts = rows[order], starts[order], counts[order]
             decodes = decodes[order]
-        shares, shared_tokens = (
-            (None, 0) if num_drafts else self._find_shared_prefix(rows, starts, counts)
-        )
+            if not num_drafts:
+                shares, shared_tokens = self._find_shared_prefix(rows, starts, counts)
         plan = StepPlan(
             rows=rows.astype(np.int32),
             starts=starts.astype(np.int32),
@@ -238,7 +241,8 @@ class Scheduler:
             state.unverified[rows] += (drafts := (counts - 1) * decodes)
             if self._drafts:
                 self._drafts.begin()
-        steady = len(rows) == len(state.sequences) and decodes.all() and not state.unverified.any()
+        same_rows = not admissions and len(rows) == len(state.sequences)
+        steady = same_rows and decodes.all() and not state.unverified.any()
         self._repeats = int((state.last[rows] - starts).min()) - 1 if steady else 0
         return Step(plan, rows, state.tickets[rows], drafts, decodes)
 
@@ -284,6 +288,8 @@ class Scheduler:
     ) -> tuple[Indices, Indices, Indices, int]:
         """The running rows' entries as rows, starts and counts, and the budget left to admit."""
         state, cache, budget = self._rows, self._cache, self._limits.max_num_batched_tokens
+        if not state.sequences:
+            return NONE, NONE, NONE, budget
         rows = state.running()
         if len(spent := rows[state.planned[rows] == state.last[rows]]):
             # A row with drafts in flight may turn out to have more to run. It sits this step out.
