@@ -1,6 +1,7 @@
 """Sample each row's token, once: inside the step's graph, or after it if the host has a say."""
 
 import math
+import struct
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from tokenjet.sampling.transfer import Uploader, to_device
 # A row's cells: its last token; temperature, min_p, top_k and top_p as float32; its seed; whether
 # it is deferred; its repetition, frequency and presence penalties as float32; a spare.
 CELLS = 12
+_ROW = struct.Struct("=4x4fQi3f4x")
 _NO_PENALTIES = (1.0, 0.0, 0.0)
 _NO_BIASES = np.zeros((0, 3), np.int32)
 
@@ -74,13 +76,10 @@ class Sampler:
         self._is_adjusted[row] = adjusted = penalized or len(biases) > 0
         self._alternatives[row] = -1 if params.logprobs is None else params.logprobs
 
-        cells = np.zeros(CELLS, np.int32)
+        self._is_deferred[row] = deferred = adjusted or admission.masked
         top_k = params.top_k if params.top_k < self._vocab_size else 0
-        cells[1:5].view(np.float32)[:] = params.temperature, params.min_p, top_k, params.top_p
-        cells[5:7].view(np.uint32)[:] = admission.seed & 0xFFFFFFFF, admission.seed >> 32
-        cells[7] = self._is_deferred[row] = adjusted or admission.masked
-        cells[8:11].view(np.float32)[:] = penalties
-        return cells
+        settings = params.temperature, params.min_p, top_k, params.top_p
+        return np.frombuffer(_ROW.pack(*settings, admission.seed, deferred, *penalties), np.int32)
 
     def sample(self, logits: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
         """Each entry's token, or 0 if it is deferred. It reads only device state."""

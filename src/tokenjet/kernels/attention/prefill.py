@@ -49,12 +49,12 @@ def prefill_attention(
 
 def list_tiles(firsts: Ints, counts: Ints, starts: Ints, rows: Ints, tile_tokens: int) -> Ints:
     """Cut chunks of `counts` tokens, from positions `starts`, into tiles. The longest is first."""
-    sizes = -(-counts // tile_tokens)
-    chunk = np.arange(len(counts)).repeat(sizes)
-    done = (np.arange(len(chunk)) - (sizes.cumsum() - sizes)[chunk]) * tile_tokens
-    taken = np.minimum(counts[chunk] - done, tile_tokens)
-    tiles = np.array((firsts[chunk] + done, taken, starts[chunk] + done + taken, rows[chunk]))
-    return tiles.T[np.argsort(-tiles[2], kind="stable")].astype(np.int32)
+    chunks = zip(firsts.tolist(), counts.tolist(), starts.tolist(), rows.tolist(), strict=True)
+    tiles = [
+        (first + done, taken := min(count - done, tile_tokens), start + done + taken, row)
+        for first, count, start, row in chunks for done in range(0, count, tile_tokens)
+    ]
+    return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32).reshape(-1, 4)
 
 
 @jit("window", "table_stride")
