@@ -160,5 +160,5 @@ class Row:
         launch(
             packed_row, (w.rows // 16, len(out)), out, x, *w[:3], bias, ids, K=x.shape[1],
             CHUNKS=w.chunks, COUNT=len(out) // len(x), ACT=act, SPAN=span, PLANES=w.planes,
-            GROUP=w.group, AHEAD=self.ahead, num_warps=warps,
+            GROUP=w.group, AHEAD=self.ahead, num_warps=warps, maxnreg=128,
         )
