@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenjet.core.step import NO_TOKEN, DraftLimits, Ints
 
-_MEMORY = 0.95  # the weight that what was seen keeps at each later step
+_MEMORY = 0.85  # the weight that what was seen keeps at each later step
 _LONGEST_MEMORY = 32  # in steps: so a probe counts for much, and not for all
 _TRACE = 0.01  # of a success, so that a position that is never reached has a rate
 _LEAST_GAIN = 1.02  # that drafts must promise
