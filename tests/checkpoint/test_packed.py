@@ -75,6 +75,7 @@ def test_experts_and_other_families_match(tmp_path, name):
 @pytest.mark.parametrize("name", ["awq", "gptq, desc_act", "W4A16_ASYM"])
 def test_ranks_read_in_slabs_and_one_may_have_no_inputs(tmp_path, monkeypatch, name):
     monkeypatch.setattr("tokenjet.quant.packed._SLAB", 5000)
+    monkeypatch.setattr("tokenjet.quant.packed._READ_BYTES", 1000)
     assert_right(DENSE[name](tmp_path, **SIZES | dict(head_dim=128)), 4)
 
 
@@ -156,6 +157,7 @@ def test_a_damaged_tensor_is_named(tmp_path, part, damage, told):
 )
 def test_the_card_matches(tmp_path, build):
     model = build(tmp_path)
-    with model.llm(dtype="float16", max_num_seqs=4, max_num_batched_tokens=64) as llm:
+    small = dict(max_num_seqs=4, max_num_batched_tokens=64, kv_cache_memory_bytes=1 << 26)
+    with model.llm(dtype="float16", **small) as llm:
         outputs = tiny.generate(llm, tiny.prompts(5, 90), 6) + tiny.generate(llm, tiny.prompts(9))
     assert model.errors(outputs).max() < 0.01

@@ -9,6 +9,7 @@ from tokenjet.quant.packed import (
     PackedPart,
     Qweight,
     Sizes,
+    Unpack,
     find_typed,
     group_size,
     group_unit,
@@ -38,8 +39,9 @@ class Awq(Qweight):
         scales = find_typed(reader, f"{name}.scales", None, (groups, rows))
         zeros = find_typed(reader, f"{name}.qzeros", torch.int32, (groups, rows // 8))
 
-        def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Tensor:
-            return _unpack(read_block(words, inputs, scaled(outputs, 1, 8), device))
+        def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Unpack:
+            own = read_block(words, inputs, scaled(outputs, 1, 8), device)
+            return lambda some: _unpack(own[:, some.start // 8 : some.stop // 8].contiguous())
 
         return PackedPart(
             projection, words, 4, read_codes,

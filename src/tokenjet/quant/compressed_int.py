@@ -9,6 +9,7 @@ from tokenjet.kernels.launch import cdiv
 from tokenjet.quant.packed import (
     Packed,
     PackedPart,
+    Unpack,
     find_typed,
     group_size,
     group_unit,
@@ -62,9 +63,9 @@ class CompressedInt(Packed):
                 reader.find(unused)
         zeros = _read_zeros(reader, f"{name}.weight_zero_point", bits, height, groups)
 
-        def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Tensor:
-            codes = read_by_row(words, bits, outputs, inputs, device)
-            return codes if packed else codes ^ 128
+        def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Unpack:
+            unpack = read_by_row(words, bits, outputs, inputs, device)
+            return unpack if packed else lambda some: unpack(some) ^ 128
 
         return PackedPart(
             projection, words, bits, read_codes,

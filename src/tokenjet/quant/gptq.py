@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from tokenjet.kernels.launch import cdiv, power_of_two
 from tokenjet.quant.packed import (
     PackedPart,
     Qweight,
     Sizes,
+    Unpack,
     find_typed,
     group_size,
     group_unit,
@@ -48,9 +48,9 @@ class Gptq(Qweight):
         zeros = unpack_bits(stored.read() + cls.zero_offset * ones, bits)
         symmetric = bool((zeros == 1 << bits - 1).all())
 
-        def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Tensor:
+        def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Unpack:
             own = read_block(words, scaled(inputs, bits, 32), outputs, device)
-            return unpack_bits(own.t(), bits)
+            return lambda some: unpack_bits(own[:, some].t(), bits)
 
         return PackedPart(
             projection, words, bits, read_codes,

@@ -23,10 +23,12 @@ from tokenjet.quant.plain import PlainPart
 from tokenjet.quant.stored import Projection, Reader, Share, Stored, Write, scaled
 
 Sizes = tuple[int, ...]
+Unpack = Callable[[slice], Tensor]  # unsigned codes `[rows, columns]`, for whole runs of 8 rows
 
 _SMALLEST_GROUP = 16
 _RAGGED_GROUP = 32  # where groups differ in size, each is padded to a multiple of it
 _SLAB = 1 << 26  # weights that a thread holds unpacked at a time
+_READ_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +36,8 @@ class PackedPart(PlainPart):
     """`weight` holds the codes of the whole projection, as stored."""
 
     bits: int
-    # Unsigned codes `[rows, columns]`, given shares of both. They start at multiples of 8.
-    read_codes: Callable[[Share, Share | None, torch.device], Tensor]
+    # Brings shares of the rows and columns to the device, packed. They start at multiples of 8.
+    read_codes: Callable[[Share, Share | None, torch.device], Unpack]
     read_scales: Callable[[torch.device], Tensor]  # float32 [all rows or 1, groups]
     read_zeros: Callable[[torch.device], Tensor] | None  # the same; None if symmetric
     group: int
@@ -57,11 +59,12 @@ class PackedPart(PlainPart):
         )
         beyond = 0, 0, 0, max(own.start + own.size - projection.rows, 0)
         scales, zeros = F.pad(scales, beyond), F.pad(zeros.expand_as(scales), beyond)
-        step = max(_SLAB // projection.shape[1], 1)
+        base, step = own.start // 8 * 8, max(_SLAB // projection.shape[1], 1)
+        around = Share(base, cdiv(own.start % 8 + own.size, 8) * 8)
+        unpack = self.read_codes(around, projection.inputs, device)
         for first in range(0, own.size, step):
             start, count = own.start + first, min(step, own.size - first)
-            around = Share(start // 8 * 8, cdiv(start % 8 + count, 8) * 8)
-            codes = self.read_codes(around, projection.inputs, device)
+            codes = unpack(slice(start // 8 * 8 - base, cdiv(start + count, 8) * 8 - base))
             codes = codes[start % 8 : start % 8 + count, : projection.shape[1]]
             write(first, codes, scales[start : start + count], zeros[start : start + count])
 
@@ -232,19 +235,22 @@ def read_block(
     """A share of both dimensions, with zeros past their ends."""
     (height, width), rows = stored.shape, rows or Share(0, stored.shape[0])
     own = stored.cut(1, None if columns == Share(0, width) else columns)
-    inside = range(rows.start, min(rows.start + rows.size, height))
-    if not inside:
-        return torch.zeros((rows.size, own.shape[1]), dtype=stored.dtype, device=device)
-    block = own.read(inside).to(device)
-    return block if len(block) == rows.size else F.pad(block, (0, 0, 0, rows.size - len(block)))
+    block = torch.zeros((rows.size, own.shape[1]), dtype=stored.dtype, device=device)
+    # Through one small buffer, since fresh host memory takes longer to map than to fill.
+    buffer = torch.empty(min(block.nbytes, _READ_BYTES), dtype=torch.uint8)
+    step, end = max(_READ_BYTES // block[0].nbytes, 1), min(rows.start + rows.size, height)
+    for first in range(rows.start, end, step):
+        values = own.read(range(first, min(first + step, end)), buffer)
+        block[first - rows.start :][: len(values)] = values
+    return block
 
 
 def read_by_row(
     stored: Stored, bits: int, rows: Share, columns: Share | None, device: torch.device
-) -> Tensor:
+) -> Unpack:
     """Codes that are stored `[out, in]`, with neighbouring inputs in one element."""
-    words = scaled(columns, bits, 8 * stored.dtype.itemsize)
-    return unpack_bits(read_block(stored, rows, words, device), bits)
+    own = read_block(stored, rows, scaled(columns, bits, 8 * stored.dtype.itemsize), device)
+    return lambda some: unpack_bits(own[some], bits)
 
 
 def find_typed(
