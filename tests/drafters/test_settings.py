@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from tests.drafters.heads import Head
 from tests.runner.test_runner import runner_of
 from tokenjet.core.errors import CheckpointError, SettingError
 from tokenjet.core.settings import EngineSettings
-from tokenjet.runner import warm_up
+from tokenjet.runner import startup, warm_up
 from tokenjet.source import open_model
 from tokenjet.source.drafts import open_drafter
 
@@ -118,3 +120,32 @@ def test_a_checkpoints_own_head_is_the_default_in_a_plain_engine(model, settings
     source, given = open_model(model.folder), EngineSettings(str(model.folder), **settings)
     assert (open_drafter(given, source, offer_own_head=True) is not None) == drafts
     assert open_drafter(given, source) is None
+
+
+@pytest.mark.parametrize("fault", [None, "missing", "undeclared", "cache", "memory"])
+def test_a_default_head_gives_way_where_it_would_stop_the_start(
+    tmp_path, monkeypatch, caplog, fault
+):
+    monkeypatch.setattr(startup, "_offers_head", lambda loader: True)  # as on a GPU
+    model, settings = tiny.plain(tmp_path / "model", "qwen3"), dict(CPU, max_model_len=64)
+    assert model.oracle  # which is read before the head is added
+    asked = drafter("mtp", model, tmp_path / "head")
+    tensors = tiny.read_tensors(model.folder)
+    if fault == "missing":
+        del tensors["mtp.layers.0.mlp.down_proj.weight"]
+    elif fault == "undeclared":
+        tensors["mtp.fc.weight"] = tensors["mtp.fc.weight"].to(torch.float8_e4m3fn)
+    elif fault == "cache":  # it holds the context only without the head's pages
+        with model.llm(**settings, speculative_config=dict(num_speculative_tokens=0)) as llm:
+            layout = runner_of(llm).layout
+        settings["kv_cache_memory_bytes"] = layout.blocks_for(64) * layout.block_bytes
+    elif fault == "memory":
+        monkeypatch.setattr(startup, "load_drafter", Mock(side_effect=torch.OutOfMemoryError))
+    tiny.write_tensors(model.folder, {name: each.clone() for name, each in tensors.items()})
+    with model.llm(**settings) as llm:
+        assert (runner_of(llm).drafts is None) == bool(fault)
+        assert model.errors(tiny.generate(llm, tiny.prompts(3, 19))).max() < 1e-3
+    assert ("without the MTP head" in caplog.text) == bool(fault)
+    if fault:
+        with pytest.raises((CheckpointError, SettingError)):
+            model.llm(**settings, speculative_config=asked)

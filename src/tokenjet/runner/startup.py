@@ -6,7 +6,7 @@ import gc
 import logging
 import time
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -44,6 +44,12 @@ _RIDGE_TOKENS = 256  # an H100 multiplies by so many in the time that it reads, 
 _HEAVY_MLP_BYTES = 128 << 20  # a lighter layer saves less than a further chunk's attention costs
 
 
+@dataclass(slots=True)
+class _Attempt:
+    undo: ExitStack
+    unasked_head: bool = False  # it has begun to load an MTP head that no setting asks for
+
+
 def start_runner(
     source: ModelSource, settings: EngineSettings, group: Group | None = None
 ) -> ModelRunner:
@@ -53,21 +59,28 @@ def start_runner(
     setup = resolve(source, settings)
     if settings.batch_invariant:
         require_invariance(source.spec, settings, setup.device, setup.max_len)
-    with ExitStack() as if_too_large:
+    with ExitStack() as undo:
+        attempt = _Attempt(undo)
         try:
             with torch.inference_mode(), setup.on_device(), invariance(setup.invariant):
-                runner = _start(source, settings, setup, group, if_too_large)
+                runner = _start(source, settings, setup, group, attempt)
         except torch.OutOfMemoryError as error:
             problem = ". ".join(str(error).split(". ")[:3])
-        except BaseException:
-            if_too_large.pop_all()  # closing could wait for ever for a rank that has failed
-            raise
+        except BaseException as error:
+            if not (attempt.unasked_head and isinstance(error, Exception)):
+                undo.pop_all()  # closing could wait for ever for a rank that has failed
+                raise
+            problem = f"{type(error).__name__}: {error}"
         else:
-            if_too_large.pop_all()
+            undo.pop_all()
             logger.info("Ready in %.1f s.", time.perf_counter() - started)
             return runner
     gc.collect()  # outside the handler, whose traceback holds the tensors
     torch.cuda.empty_cache()
+    if attempt.unasked_head:
+        logger.warning("Starting again without the MTP head. The start with it said: %s", problem)
+        plain = replace(settings, speculative_config={"num_speculative_tokens": 0})
+        return start_runner(source, plain, group)
     raise SettingError(
         f"{source.name} does not fit on {setup.device}: {problem}. Free the GPU, "
         'lower max_num_batched_tokens or the cache\'s size, or set quantization="fp8".'
@@ -79,7 +92,7 @@ def _start(
     settings: EngineSettings,
     setup: Setup,
     group: Group | None,
-    if_too_large: ExitStack,
+    attempt: _Attempt,
 ) -> ModelRunner:
     on_gpu = setup.device.type == "cuda"
     unused_at_start = 0
@@ -87,8 +100,8 @@ def _start(
         with preparing():  # while CUDA makes its context
             torch.cuda.empty_cache()
             unused_at_start = warm_up.unused_bytes()
-    runner = _load(source, settings, setup, group)
-    if_too_large.callback(runner.close)
+    runner = _load(source, settings, setup, group, attempt)
+    attempt.undo.callback(runner.close)
     runner.trainer.adopt_weights()
     if settings.batch_invariant and not on_gpu:
         runner.model = make_invariant(runner.model)
@@ -149,8 +162,16 @@ def _ridge_tokens(model: Decoder) -> int:
     return _RIDGE_TOKENS if nbytes >= _HEAVY_MLP_BYTES else 0
 
 
+def _offers_head(loader: Loader) -> bool:
+    return loader.device.type == "cuda" and find_head(loader) is not None
+
+
 def _load(
-    source: ModelSource, settings: EngineSettings, setup: Setup, group: Group | None
+    source: ModelSource,
+    settings: EngineSettings,
+    setup: Setup,
+    group: Group | None,
+    attempt: _Attempt,
 ) -> ModelRunner:
     """The kernels compile while the weights arrive."""
     if settings.kv_cache_dtype == "fp8":
@@ -159,10 +180,7 @@ def _load(
     shard = Shard() if group is None else Shard(group.rank, group.size)
     loader = Loader(source, setup.dtype, setup.device, to_fp8, shard, settings.enable_lora)
     with loader, ExitStack() as loading:
-        drafts, speculator = (
-            open_drafter(settings, source, on_gpu and bool(find_head(loader))),
-            None,
-        )
+        drafts, speculator = open_drafter(settings, source, _offers_head(loader)), None
         model, reduce = build_decoder(loader, setup.max_len), None
         weights = Weights(model, loader, setup.max_len)
         if group is not None:
@@ -175,6 +193,7 @@ def _load(
             model = join_ranks(model, reduce)
         if drafts is not None:
             if settings.speculative_config is None:
+                attempt.unasked_head = True
                 logger.info(
                     "Drafting with the checkpoint's MTP head. To go without, set "
                     'speculative_config to {"num_speculative_tokens": 0}.'
