@@ -213,6 +213,18 @@ def test_a_prompt_s_end_is_spread_over_steps_that_decode(decodes, prompts, step_
     assert found[: len(step_tokens)] == step_tokens
 
 
+@pytest.mark.parametrize("decodes", [128, 200, 254])
+def test_a_spread_prompt_ends_soon_however_little_room_the_decodes_leave(decodes):
+    limits = make_limits(max_model_len=600, rows=256, step_tokens=1024, blocks=20000)
+    driver = Driver(replace(limits, ridge_tokens=256))
+    for _ in range(decodes):
+        driver.add([1], 12)
+    driver.step()
+    driver.add([2] * 550, 1)
+    driver.drain()
+    assert sum(plan.counts.max() > 1 for plan in driver.runner.plans) <= 5
+
+
 def test_salts_keep_caches_apart():
     driver = Driver(make_limits())
     salts = [None, "a", "b", "", "a", None]

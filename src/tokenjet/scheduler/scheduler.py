@@ -267,7 +267,7 @@ class Scheduler:
         scored = self._rows.sequences[row].prompt_logprobs is not None  # its steps have no graph
         if self._unpublished[-1:] == [row] and not scored:  # else another may count on its KV
             ridge = self._limits.ridge_tokens
-            most = min(counts[-1] - 2, 2 * ridge)
+            most = min(counts[-1] - max(ridge // 2, 2), 2 * ridge)  # or it may crawl
             put_off = max(most - (most - tokens) % ridge, 0)
             counts[-1] -= put_off
             self._rows.planned[row] -= put_off
