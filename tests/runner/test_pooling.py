@@ -155,3 +155,14 @@ def test_what_would_give_other_vectors_is_refused(tmp_path, pooling, later, conf
     tiny.edit_config(tmp_path, **config)
     with pytest.raises(CheckpointError, match=words):
         model.llm()
+
+
+def test_a_prompt_that_sentence_transformers_would_add_to_every_text_is_refused(tmp_path):
+    model, path = embedder(tmp_path, "mean"), tmp_path / "config_sentence_transformers.json"
+    prompts = dict(query="Query: ", document="")
+    for name in (None, "document"):
+        path.write_text(json.dumps(dict(prompts=prompts, default_prompt_name=name)))
+        model.llm(device="cpu", **SMALL).close()
+    path.write_text(json.dumps(dict(prompts=prompts, default_prompt_name="query")))
+    with pytest.raises(CheckpointError, match="the default prompt 'Query: '"):
+        model.llm(device="cpu", **SMALL)

@@ -22,6 +22,7 @@ _SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "*_Pooling/config.json",
     INDEX,
 )

@@ -66,6 +66,12 @@ def _check_transformer(folder: Path) -> None:
             "embedding through the chat template",
             "Remove message from modality_config, and apply the template to each text yourself.",
         )
+    config = read_fields(folder / "config_sentence_transformers.json")
+    if prompt := config.section("prompts").get(config.text("default_prompt_name", "")):
+        raise config.unsupported(
+            f"the default prompt {prompt!r}",
+            "Set default_prompt_name to null, and put that prompt before each text yourself.",
+        )
 
 
 def _read_mode(folder: Path, module: Fields) -> str:
