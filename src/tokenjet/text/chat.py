@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 from tokenjet.core.errors import RequestError, SettingError
@@ -18,6 +18,7 @@ from tokenjet.text.history import Chat, fit
 from tokenjet.text.keyword_calls import Gemma4, Pythonic
 from tokenjet.text.messages import normalize_messages, normalize_tools
 from tokenjet.text.parser import OutputParser
+from tokenjet.text.strict import compile_checks
 from tokenjet.text.tagged import Tagged
 from tokenjet.text.template import ChatTemplate, check_variables
 from tokenjet.text.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ from tokenjet.text.xml_format import QwenXml
 
 T = TypeVar("T")
 
+_CACHED_TOOL_SETS = 32
 _THINK = ("<think>", "</think>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")
 _GEMMA_THINK = ("<|channel>", "<channel|>", "thought")
@@ -97,6 +99,7 @@ class ChatFormat:
         self._dialect, self._tool_text = _choose_dialect(
             tokenizer, self.template, tool_call_parser, reasoning_parser
         )
+        self._compile_checks = lru_cache(_CACHED_TOOL_SETS)(compile_checks)
 
     def prepare(
         self,
@@ -131,8 +134,15 @@ class ChatFormat:
         opening = Opening(prompt, history[-1]["content"] if continue_final_message else None)
         # A model that its template never shows the tools would not know when to stop calling.
         several = parallel_tool_calls and not choice.named and self.template.mentions("tools")
-        if grammar := self._grammar(params.structured_outputs, opening, choice, several):
-            params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
+        structured, arguments = params.structured_outputs, {}
+        if structured is not None or choice.required or choice.binds:
+            content = None if choice.required else _content(structured)
+            arguments = choice.argument_expressions()
+            if grammar := self._dialect.grammar(opening, content, arguments, several):
+                structured = StructuredOutputsParams(grammar=grammar)
+                params = replace(params, structured_outputs=structured)
+        # Where a call is required, the grammar leaves no other text in which to find one.
+        strict = tuple((n, arguments.get(n)) for n in choice.strict_names if not choice.required)
         if self._dialect.end_token_ids and not params.ignore_eos:
             ends = (*params.stop_token_ids, *self._dialect.end_token_ids)
             params = replace(params, stop_token_ids=ends)
@@ -144,6 +154,7 @@ class ChatFormat:
             token_ids,
             opening,
             choice.parameters(),
+            self._compile_checks(strict) if strict else {},
             parallel_tool_calls,
         )
         return ChatTurn(prompt, token_ids, params, parser)
@@ -180,19 +191,9 @@ class ChatFormat:
 
         return quoter.encode(harmony.finish(render(fit(chat, render, self._tool_text))))
 
-    def _grammar(
-        self,
-        structured: StructuredOutputsParams | None,
-        opening: Opening,
-        choice: ToolChoice,
-        several: bool,
-    ) -> str | None:
-        if choice.required:
-            return self._dialect.grammar(opening, None, choice.argument_expressions(), several)
-        if structured is None and not choice.binds:
-            return None
-        content = lark.ANY_TEXT if structured is None else lark.constraint(structured)
-        return self._dialect.grammar(opening, content, choice.argument_expressions(), several)
+
+def _content(structured: StructuredOutputsParams | None) -> str:
+    return lark.ANY_TEXT if structured is None else lark.constraint(structured)
 
 
 def _choose_dialect(

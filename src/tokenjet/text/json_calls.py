@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Container
+from functools import partial
 
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Sink
 
@@ -26,12 +27,17 @@ def read_calls(
     seen.append(fence := (yield from cursor.accept_any((_FENCE + "json", _FENCE))))
     listed = yield from _punctuation(cursor, "[", seen)
     name_suffices |= names is None
-    if not (yield from _read_call(cursor, answer, names, closer, name_suffices)):
+
+    def read_one() -> Reading[bool]:
+        read = partial(_read_call, cursor, names=names, closer=closer, name_suffices=name_suffices)
+        return read(answer) if names is None else answer.checked(cursor, read)
+
+    if not (yield from read_one()):
         cursor.unread("".join(seen))
         return False
     while True:
         gap = yield from cursor.skip(" \t\r\n,;}")  # models sometimes close once too often
-        if not (yield from _read_call(cursor, answer, names, closer, name_suffices)):
+        if not (yield from read_one()):
             cursor.unread(gap[len(gap.rstrip()) :])
             break
     if listed:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from tokenjet.text import lark
 from tokenjet.text.keyword_grammar import KeywordGrammar, Syntax
@@ -26,6 +27,9 @@ class Gemma4(ToolFormat):
         return (yield from cursor.peek(5)) == "call:"
 
     def _read_untagged(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
+        return answer.checked(cursor, partial(self._read_bare, cursor, tools=tools))
+
+    def _read_bare(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         if not (start := (yield from cursor.accept_any(f"call:{name}{{" for name in tools))):
             return False
         cursor.unread(start)
@@ -119,6 +123,9 @@ class Pythonic(ToolFormat):
             answer.content(opener + space)
 
     def _read_untagged(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
+        return answer.checked(cursor, partial(self._read_list, cursor, tools=tools))
+
+    def _read_list(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         if not (yield from cursor.accept("[")):
             return False
         space, found = (yield from cursor.skip()), False

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 Tools = Mapping[str, Mapping[str, Any]]  # the schema of each callable tool's parameters, by name
+Checks = Mapping[str, Callable[[str], bool]]  # whether arguments fit, by a strict tool's name
 _Part = Literal["content", "reasoning", "arguments"]
 
 _STAND_INS = re.compile("[\ud800-\udfff]")
@@ -36,16 +37,27 @@ def without_stand_ins(text: str) -> str:
 class Cursor:
     """The text that has arrived and has not been read."""
 
-    __slots__ = ("_position", "_text", "finish_reason", "stop_string")
+    __slots__ = ("_position", "_tape", "_text", "finish_reason", "stop_string")
 
     def __init__(self) -> None:
         self._text = ""
         self._position = 0
+        self._tape: list[str] | None = None  # all the text from a `mark` on
         self.finish_reason: str | None = None  # set once all the text has arrived
         self.stop_string = ""  # the one that ended it, if that has a tag
 
     def append(self, text: str) -> None:
         self._text, self._position = self._rest() + text, 0
+        if self._tape is not None:
+            self._tape.append(text)
+
+    def mark(self) -> None:
+        self._tape = [self._rest()]
+
+    def unmark(self, rewind: bool) -> None:
+        if rewind and self._tape:
+            self._text, self._position = "".join(self._tape), 0
+        self._tape = None
 
     def unread(self, text: str) -> None:
         self._text, self._position = text + self._rest(), 0
@@ -107,6 +119,7 @@ class AnswerWriter:
     """Collects what a reader finds, up to a stop string, until `take` hands it over.
 
     A stop string is sought within each part, so the markup between them cannot set one off.
+    A call that fails its tool's check is never complete.
     """
 
     def __init__(
@@ -115,7 +128,11 @@ class AnswerWriter:
         parallel_tool_calls: bool,
         stops: Sequence[str],
         include_stop: bool,
+        checks: Checks,
     ) -> None:
+        self._checks = checks
+        self._check: Callable[[str], bool] | None = None  # of the last call begun
+        self._arguments: list[str] = []  # what it will be given
         self._new_call_id = new_call_id
         self._parallel = parallel_tool_calls
         self._stops = Scanner(stops) if stops else None
@@ -136,8 +153,9 @@ class AnswerWriter:
     def begin_call(self, name: str) -> None:
         self.flush()
         self.num_calls += 1
+        name = without_stand_ins(name)
+        self._check, self._arguments = self._checks.get(name), []
         if self._shows_call:
-            name = without_stand_ins(name)
             self._parts.append(ToolCall(self.num_calls - 1, self._new_call_id(), name, ""))
 
     def arguments(self, text: str) -> None:
@@ -147,8 +165,34 @@ class AnswerWriter:
     def end_call(self) -> None:
         """The arguments were written to their end."""
         self.flush()
-        if self._shows_call:
+        if self._shows_call and (not self._check or self._check("".join(self._arguments))):
             self._parts.append(ToolCall(self.num_calls - 1, None, None, "", complete=True))
+
+    def checked(
+        self, cursor: Cursor, read: Callable[["AnswerWriter"], Reading[bool]]
+    ) -> Reading[bool]:
+        """Run a reader of calls that no grammar may have enforced, and hold back what it writes.
+
+        If a strict tool's call fails its check or does not end, read nothing and say so.
+        """
+        if not self._checks:
+            return (yield from read(self))
+        draft = AnswerWriter(self._new_call_id, True, (), False, self._checks)
+        cursor.mark()
+        found = yield from read(draft)
+        held = draft.take("")
+        fits = all(call.complete or call.name not in self._checks for call in held.tool_calls)
+        cursor.unmark(rewind=not fits)
+        for part in held.parts if fits else ():
+            if isinstance(part, TextPart):
+                self._write(part.kind, part.text)
+                continue
+            self.begin_call(part.name or "")
+            self._check = None  # the draft has made it
+            self.arguments(part.arguments)
+            if part.complete:
+                self.end_call()
+        return found and fits
 
     @property
     def holds_text(self) -> bool:
@@ -185,5 +229,7 @@ class AnswerWriter:
     def _keep(self, text: str) -> None:
         if text and self._part == "arguments":
             self._parts.append(ToolCall(self.num_calls - 1, None, None, text))
+            if self._check:
+                self._arguments.append(text)
         elif text and self._part != "arguments":
             self._parts.append(TextPart(self._part, text))

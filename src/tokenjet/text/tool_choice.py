@@ -46,8 +46,12 @@ class ToolChoice:
     @property
     def binds(self) -> bool:
         """Whether a call that the model chooses to make needs a grammar."""
-        strict = any(tool["function"].get("strict") is True for tool in self.allowed)
-        return strict or len(self.allowed) < len(self.offered)
+        return bool(self.strict_names) or len(self.allowed) < len(self.offered)
+
+    @property
+    def strict_names(self) -> list[str]:
+        functions = [tool["function"] for tool in self.offered]
+        return [function["name"] for function in functions if function.get("strict") is True]
 
     def parameters(self) -> dict[str, dict[str, Any]]:
         """For each allowed tool's name, the schema of its parameters."""

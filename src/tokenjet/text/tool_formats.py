@@ -5,6 +5,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 
 from tokenjet.text import lark
 from tokenjet.text.json_calls import read_arguments, read_calls, read_nested
@@ -171,6 +172,10 @@ class DeepSeek(Hermes):
     ) -> Reading[None]:
         if opener == self.openers[0]:
             return (yield from super()._read_tagged(cursor, answer, tools, opener))
+        if not (yield from answer.checked(cursor, partial(self._read_own, cursor))):
+            answer.content(opener)
+
+    def _read_own(self, cursor: Cursor, answer: AnswerWriter) -> Reading[bool]:
         divider, end = self._seen[self._DIVIDER], self._seen[self._END]
         yield from cursor.skip()
         yield from cursor.accept(self._seen[self._BEGIN])
@@ -179,6 +184,7 @@ class DeepSeek(Hermes):
             yield from cursor.skip(" \t\r\n`")
             yield from _read_closer(cursor, end)
             yield from _read_closer(cursor, self._seen[self._ALL_END])
+        return True
 
 
 class Llama3(ToolFormat):
@@ -200,7 +206,8 @@ class Llama3(ToolFormat):
         if (yield from read_calls(cursor, answer, tools, name_suffices=True)):
             return True
         listed = (yield from cursor.peek()) == "["
-        return listed and (yield from read_python_calls(cursor, answer, tools))
+        read = partial(read_python_calls, cursor, names=tools)
+        return listed and (yield from answer.checked(cursor, read))
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
         # Always one call: Llama 3 is trained to make no more in a turn.
