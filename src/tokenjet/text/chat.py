@@ -18,7 +18,7 @@ from tokenjet.text.history import Chat, fit
 from tokenjet.text.keyword_calls import Gemma4, Pythonic
 from tokenjet.text.messages import normalize_messages, normalize_tools
 from tokenjet.text.parser import OutputParser
-from tokenjet.text.strict import compile_checks
+from tokenjet.text.strict import compile_schemas
 from tokenjet.text.tagged import Tagged
 from tokenjet.text.template import ChatTemplate, check_variables
 from tokenjet.text.tokenizer import Tokenizer
@@ -99,7 +99,7 @@ class ChatFormat:
         self._dialect, self._tool_text = _choose_dialect(
             tokenizer, self.template, tool_call_parser, reasoning_parser
         )
-        self._compile_checks = lru_cache(_CACHED_TOOL_SETS)(compile_checks)
+        self._compile_schemas = lru_cache(_CACHED_TOOL_SETS)(compile_schemas)
 
     def prepare(
         self,
@@ -154,7 +154,7 @@ class ChatFormat:
             token_ids,
             opening,
             choice.parameters(),
-            self._compile_checks(strict) if strict else {},
+            self._compile_schemas(strict) if strict else {},
             parallel_tool_calls,
         )
         return ChatTurn(prompt, token_ids, params, parser)

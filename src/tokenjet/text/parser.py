@@ -8,7 +8,8 @@ from tokenjet.text.answer import Answer
 from tokenjet.text.detokenizer import Detokenizer
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.scanner import Scanner
-from tokenjet.text.stream import AnswerWriter, Checks, Cursor, Tools
+from tokenjet.text.stream import AnswerWriter, Cursor, Tools
+from tokenjet.text.strict import Schemas, checks_for_answer
 from tokenjet.text.tokenizer import Tokenizer
 
 
@@ -28,7 +29,7 @@ class OutputParser:
         prompt_token_ids: Sequence[int],
         opening: Opening,
         tools: Tools,
-        checks: Checks,
+        strict: Schemas,
         parallel_tool_calls: bool,
     ) -> None:
         self.stop_string: str | None = None
@@ -48,7 +49,7 @@ class OutputParser:
             parallel_tool_calls,
             [stop for stop in params.stop if stop not in tag_stops],
             params.include_stop_str_in_output,
-            checks,
+            checks_for_answer(strict),
         )
         self._cursor = Cursor()
         self._reader = dialect.read(self._cursor, self._writer, opening, tools)

@@ -5,11 +5,17 @@ judges those, so that a schema means the same here as in a mask.
 """
 
 import json
+from collections.abc import Mapping
+from functools import partial
+from time import thread_time
 from typing import Any
 
 from tokenjet.text import lark
 from tokenjet.text.deep_stack import on_deep_stack
 from tokenjet.text.stream import Checks
+
+# Checks run beside other clients' streams, so an answer's get this much of the CPU in all.
+_FIRST_SECONDS, _SECONDS_PER_CHAR = 0.05, 2e-5
 
 
 class _Number(str):
@@ -29,11 +35,12 @@ class _Schema:
             for each in (expression, f"%json {json.dumps(schema, sort_keys=True)}")
         )
 
-    def fits(self, arguments: str) -> bool:
+    def fits(self, arguments: str, deadline: float) -> bool:
         try:
             value = json.loads(arguments, parse_float=_Number, parse_int=_Number)
             as_written = arguments.replace("\x7f", r"\u007f")
-            return _matches(self._own, as_written) or _matches(self._sorted, self._tidy(value))
+            matches = partial(_matches, deadline=deadline)
+            return matches(self._own, as_written) or matches(self._sorted, self._tidy(value))
         except (ValueError, RecursionError):
             return False
 
@@ -52,21 +59,36 @@ class _Schema:
         return value if isinstance(value, _Number) else lark.literal(value)
 
 
-def _matches(original: Any, text: str) -> bool:
+def _matches(original: Any, text: str, deadline: float) -> bool:
     matcher = original.deep_copy()
-    return bool(matcher.consume_tokens(list(text.encode())) and matcher.is_accepting())
+    fed = all(thread_time() < deadline and matcher.consume_token(byte) for byte in text.encode())
+    return fed and matcher.is_accepting()
 
 
-def compile_checks(tools: tuple[tuple[str, str | None], ...]) -> Checks:
+Schemas = Mapping[str, _Schema | None]
+
+
+def compile_schemas(tools: tuple[tuple[str, str | None], ...]) -> Schemas:
     """From each name and its `lark.json_value`, or None if it may not be called. This is slow."""
     import llguidance
 
     vocabulary = llguidance.LLTokenizer("byte")
 
-    def compile_each(_: str) -> Checks:
-        return {
-            name: _Schema(rule, vocabulary).fits if rule else lambda _: False
-            for name, rule in tools
-        }
+    def compile_each(_: str) -> Schemas:
+        return {name: _Schema(rule, vocabulary) if rule else None for name, rule in tools}
 
     return on_deep_stack(compile_each, "".join(rule or "" for _, rule in tools), "tools")
+
+
+def checks_for_answer(schemas: Schemas) -> Checks:
+    """A call that there is no time left to check does not fit."""
+    seconds = _FIRST_SECONDS
+
+    def check(schema: _Schema | None, arguments: str) -> bool:
+        nonlocal seconds
+        deadline = thread_time() + seconds + _SECONDS_PER_CHAR * len(arguments)
+        fits = schema is not None and schema.fits(arguments, deadline)
+        seconds = deadline - thread_time()
+        return fits
+
+    return {name: partial(check, schema) for name, schema in schemas.items()}
