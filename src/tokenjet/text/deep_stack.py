@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tokenjet.core.errors import RequestError
+from tokenjet.text.patterns import check_patterns
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ def on_deep_stack(compile_grammar: Callable[[str], T], grammar: str, param: str)
             f"{MAX_GRAMMAR_CHARS:,}. Shorten it.",
             param,
         )
+    check_patterns(grammar, param)
     units = 1 + len(grammar) * _STACK_BYTES_PER_CHAR // _STACK_UNIT_BYTES
     with ThreadPoolExecutor(1, "tokenjet-llguidance") as thread:
         with _stack_size_lock:  # the size is a setting of the process, read as a thread starts
