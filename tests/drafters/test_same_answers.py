@@ -94,7 +94,7 @@ def test_a_prompt_of_one_token_beside_drafts_starts_from_an_empty_state(tmp_path
 def test_a_penalized_prompt_that_runs_in_chunks_beside_drafts_loses_none(tmp_path, monkeypatch):
     """The second prompt's last chunk leaves the third one a token, which nothing samples."""
     draft_at_will(monkeypatch, stops=0, shorter=0)
-    monkeypatch.setattr("tokenjet.scheduler.scheduler.DOUBLE_COST_POSITION", 1)
+    monkeypatch.setattr("tokenjet.scheduler.budget.DOUBLE_COST_POSITION", 1)
     model, config = tiny.plain(tmp_path, "qwen3_5_text"), drafter("ngram", None, None)
     prompts = [{"prompt_token_ids": ids} for ids in tiny.prompts(15, 8, 6)]
     params = [SamplingParams(temperature=0, logprobs=3, repetition_penalty=x) for x in (1, 1, 1.3)]

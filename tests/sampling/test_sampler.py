@@ -21,7 +21,7 @@ def admitted(params, rows, place="cpu", tokens=(0,), prompt=1, ends=(), masked=F
     cells = [
         sampler.admit(Admission(r, ids, prompt, params, r, ends, None, masked)) for r in range(rows)
     ]
-    state.copy_(torch.from_numpy(np.stack(cells)))
+    state.copy_(torch.frombuffer(bytearray().join(cells), dtype=torch.int32).view(rows, CELLS))
     return sampler
 
 

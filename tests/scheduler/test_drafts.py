@@ -74,4 +74,4 @@ def test_only_what_was_proposed_is_counted():
     policy = policy_for()
     policy.record(np.array([[5, 0, REJECTED, NO_TOKEN], [5, *[NO_TOKEN] * 3], [5, 6, 7, 8]]))
     assert (policy.num_drafts, policy.num_draft_tokens) == (2, 5)
-    assert policy.accepted.tolist() == [2, 1, 1]
+    assert policy.accepted == [2, 1, 1]

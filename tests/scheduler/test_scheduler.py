@@ -122,7 +122,7 @@ def test_any_traffic_gets_the_right_tokens_and_leaks_no_block(
     monkeypatch.setattr("tokenjet.scheduler.scheduler.HEADROOM_TOKENS", headroom)
     monkeypatch.setattr("tokenjet.scheduler.scheduler.FEWEST_SAVED_READS", 1)
     monkeypatch.setattr("tokenjet.scheduler.scheduler.FEWEST_CARRIERS", 1)
-    monkeypatch.setattr("tokenjet.scheduler.scheduler.DOUBLE_COST_POSITION", 16 + first_seed)
+    monkeypatch.setattr("tokenjet.scheduler.budget.DOUBLE_COST_POSITION", 16 + first_seed)
     preemptions = hits = 0
     for seed in range(first_seed, first_seed + 30):
         rng = random.Random(seed)
@@ -373,7 +373,7 @@ def test_the_plan_names_the_prefix_that_saves_the_most_reads(monkeypatch):
 
 @pytest.mark.parametrize(("decoding", "chunks"), [(0, [32, 32, 32, 4]), (1, [31, 16, 13, 11])])
 def test_a_chunk_deep_in_a_prompt_is_shorter_while_others_decode(decoding, chunks, monkeypatch):
-    monkeypatch.setattr("tokenjet.scheduler.scheduler.DOUBLE_COST_POSITION", 32)
+    monkeypatch.setattr("tokenjet.scheduler.budget.DOUBLE_COST_POSITION", 32)
     driver = Driver(make_limits())
     for _ in range(decoding):
         driver.add([1], 50)

@@ -103,9 +103,10 @@ class _SequenceState:
         self.num_tokens += len(token_ids)
         if finish_reason == "stop" and token_ids[-1] in self._params.stop_token_ids:
             self._stop_reason = token_ids[-1]
-        self._undecoded += token_ids
-        if finish_reason or self._params.stop or len(self._undecoded) >= _MOST_UNDECODED:
-            self._decode()
+        if self._parser or self._detokenizer:
+            self._undecoded += token_ids
+            if finish_reason or self._params.stop or len(self._undecoded) >= _MOST_UNDECODED:
+                self._decode()
 
     def _decode(self) -> None:
         token_ids, self._undecoded = self._undecoded, []

@@ -113,7 +113,7 @@ class DeviceState:
         table_cells = cdiv(max(pages, states * layout.state_blocks), unit) * unit
         self._recurs, self._invariant = layout.state_blocks > 0, setup.invariant
         shape = setup.max_seqs + 1, CELLS + num_groups * table_cells
-        self._strides = np.array([table_cells, shape[1], 1], np.int32)  # by group, row and index
+        self._strides = np.array([table_cells, shape[1], 1, 0], np.int32)  # for `block_writes`
         self._sampler_cells = np.arange(shape[0])[:, None] * shape[1] + np.arange(CELLS)
         self._padding_row = setup.max_seqs
         self._cells = torch.zeros(shape, dtype=torch.int32, device=setup.device)
@@ -146,14 +146,16 @@ class DeviceState:
         """The exact key of a step, and the pieces for its decoding sequences."""
         count, prompts = len(plan.rows), plan.counts.item(-1) > 1
         if drafts := plan.num_drafts:
-            tokens = max(int(plan.spans.sum()), count * (1 + drafts))
+            decoding = count - plan.num_chunks
+            tokens = decoding * (1 + drafts) + sum(plan.counts[decoding:].tolist())
+            tokens = max(tokens, count * (1 + drafts))
             key = GraphKey(tokens, count, plan.num_chunks > 0, Decodes.SPLIT, drafts)
-            ends = (plan.starts + plan.counts)[: count - plan.num_chunks]
+            ends = (plan.starts + plan.counts)[:decoding]
             split = [
                 splitter.count_pieces(ends.clip(max=window) if window else ends, count)
                 for splitter, _, window, _ in self._dividers
             ]
-            return Division(key, split, np.zeros(len(ends), bool), (0, 0))
+            return Division(key, split, np.zeros(decoding, bool), (0, 0))
         decoding = bisect_right(plan.counts, 1) if prompts else count
         tokens = decoding + sum(plan.counts[decoding:].tolist())
         shares, shared = np.zeros(decoding, bool), 0
@@ -184,14 +186,18 @@ class DeviceState:
         to: Upload[Ints] = Upload._make(itemgetter(*spans)(staged.array))
         to.num_writes[0], to.writes[: writes.size] = len(writes), writes.ravel()
 
-        to.rows[:count], to.rows[count:] = plan.rows, self._padding_row
-        to.starts[:count], to.starts[count:], to.offsets[0] = -1, 0, 0
+        to.rows[:count], to.offsets[0] = plan.rows, 0
+        to.starts.fill(-1)
+        to.token_ids.fill(-1)
         np.add.accumulate(plan.spans, out=to.offsets[1 : count + 1])
-        to.offsets[count + 1 :], to.token_ids[:] = to.offsets[count], -1
+        if count < key.sequences:
+            to.rows[count:], to.starts[count:] = self._padding_row, 0
+            to.offsets[count + 1 :] = to.offsets[count]
         for i in (plan.starts < self._known_counts.take(plan.rows)).nonzero()[0].tolist():
             to.starts[i] = start = plan.starts.item(i)
             known = self._known[plan.rows.item(i)][start : start + plan.counts.item(i)]
-            to.token_ids[to.offsets.item(i) :][: len(known)] = known
+            first = to.offsets.item(i)
+            to.token_ids[first : first + len(known)] = known
         decoding, columns = len(division.shares), 1 + key.drafts
         if key.drafts:
             to.counts[:decoding], to.counts[decoding:] = plan.counts[:decoding], 0
@@ -291,12 +297,15 @@ class DeviceState:
         blocks = plan.block_writes
         writes = np.empty((len(blocks) + CELLS * len(plan.admissions), 2), np.int32)
         if len(blocks):
-            writes[: len(blocks), 0] = blocks[:, :3] @ self._strides + CELLS
+            writes[: len(blocks), 0] = blocks.dot(self._strides) + CELLS
             writes[: len(blocks), 1] = blocks[:, 3]
-        for i, admission in enumerate(plan.admissions):
-            cells = writes[len(blocks) + i * CELLS :][:CELLS]
-            self._known[admission.row] = admission.token_ids
-            self._known_counts[admission.row] = len(admission.token_ids)
-            cells[:, 0] = self._sampler_cells[admission.row]
-            cells[:, 1] = self.sampler.admit(admission)
+        if plan.admissions:
+            rows, cells = [], bytearray()
+            for admission in plan.admissions:
+                rows.append(row := admission.row)
+                cells += self.sampler.admit(admission)
+                self._known[row] = admission.token_ids
+                self._known_counts[row] = len(admission.token_ids)
+            writes[len(blocks) :, 0] = self._sampler_cells.take(rows, 0).ravel()
+            writes[len(blocks) :, 1] = memoryview(cells).cast("i")
         return writes

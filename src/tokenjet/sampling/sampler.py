@@ -62,7 +62,7 @@ class Sampler:
         shape = len(self.last_tokens), self._vocab_size
         return self.last_tokens.new_empty(shape, dtype=torch.int16)
 
-    def admit(self, admission: Admission) -> Ints:
+    def admit(self, admission: Admission) -> bytes:
         """Take on a request, and return its row's cells."""
         row, params = admission.row, admission.params
         penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
@@ -79,7 +79,7 @@ class Sampler:
         self._is_deferred[row] = deferred = adjusted or admission.masked
         top_k = params.top_k if params.top_k < self._vocab_size else 0
         settings = params.temperature, params.min_p, top_k, params.top_p
-        return np.frombuffer(_ROW.pack(*settings, admission.seed, deferred, *penalties), np.int32)
+        return _ROW.pack(*settings, admission.seed, deferred, *penalties)
 
     def sample(self, logits: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
         """Each entry's token, or 0 if it is deferred. It reads only device state."""
@@ -115,7 +115,7 @@ class Sampler:
     def defer(self, plan: StepPlan, masks: TokenMasks | None) -> Adjustments | None:
         """Upload what the deferred entries need, if there are any. Call it once a step."""
         self._adjusted.clear()
-        if not (wanted := self.defers(plan)).any():
+        if not np.count_nonzero(wanted := self.defers(plan)):
             return None
         places, biases = np.full((len(wanted), 3), -1, np.int32), None
         if masks is not None:

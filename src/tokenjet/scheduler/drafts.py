@@ -24,16 +24,16 @@ class DraftPolicy:
             for drafts, row in limits.costs.steps.items()
         }
         self.num_drafts = self.num_draft_tokens = self._steps = self._tokens_run = 0
-        self.accepted = np.zeros(most, np.int64)  # by position, since the start
+        self.accepted = [0] * most  # by position, since the start
         self.forget()
 
     def forget(self) -> None:
         """Assume again that all drafts stand."""
         most = len(self.accepted)
         # By position, fading: the entries in which all before it stood, and those where it did too.
-        self._chances, self._successes = np.ones((2, most))
-        self._seen_at = np.full(most, self._steps)
-        self._tokens_a_step = list(range(1, most + 2))  # by number of drafts
+        self._chances, self._successes = [1.0] * most, [1.0] * most
+        self._seen_at = [self._steps] * most
+        self._tokens_a_step = [1.0 + drafts for drafts in range(most + 1)]  # by number of drafts
         self._savings, self._probing = 0.0, False
         self._began_at, self._tokens_followed = self._steps, self._tokens_run  # the last drafts
 
@@ -75,14 +75,18 @@ class DraftPolicy:
 
     def record(self, token_ids: Ints) -> None:
         """Take the decodes' results of a step with drafts."""
-        proposed, stood = token_ids[:, 1:] != NO_TOKEN, (token_ids[:, 1:] >= 0).sum(0)
-        tried = slice(len(stood))
-        self.num_drafts += int(proposed[:, 0].sum())
-        self.num_draft_tokens += int(proposed.sum())
-        self.accepted[tried] += stood
-        kept = _MEMORY ** (self._steps - self._seen_at[tried]).clip(1, _LONGEST_MEMORY)
-        self._seen_at[tried] = self._steps
-        self._chances[tried] = self._chances[tried] * kept + [len(token_ids), *stood[:-1]]
-        self._successes[tried] = self._successes[tried] * kept + stood
-        rates = (self._successes + _TRACE) / (self._chances + _TRACE)
-        self._tokens_a_step = [1, *(1 + rates.cumprod().cumsum()).tolist()]
+        proposed = (token_ids != NO_TOKEN).sum(0).tolist()[1:]
+        self.num_drafts += proposed[0]
+        self.num_draft_tokens += sum(proposed)
+        chances = len(token_ids)
+        for i, stood in enumerate((token_ids >= 0).sum(0).tolist()[1:]):
+            kept = _MEMORY ** min(max(self._steps - self._seen_at[i], 1), _LONGEST_MEMORY)
+            self._chances[i] = self._chances[i] * kept + chances
+            self._successes[i] = self._successes[i] * kept + stood
+            self.accepted[i] += stood
+            self._seen_at[i], chances = self._steps, stood
+        reached, gain = 1.0, 0.0
+        for i, successes in enumerate(self._successes):
+            reached *= (successes + _TRACE) / (self._chances[i] + _TRACE)
+            gain += reached
+            self._tokens_a_step[1 + i] = 1 + gain

@@ -44,7 +44,7 @@ def record(state: Rows, step: Step, result: StepResult) -> tuple[StepUpdate, lis
     if len(due):
         for i in due.tolist():
             row, token, length = rows.item(i), tokens.item(i), lengths.item(i)
-            if length > state.known[row]:  # behind the request's end
+            if length > state.known.item(row):  # behind the request's end
                 continue
             if token == NON_FINITE:
                 non_finite.append(row)
@@ -81,11 +81,11 @@ def _locate_tokens(
     rows = step.rows if len(entries) == len(sampled) else step.rows[entries]
     if step.drafts is None:
         return entries if width == 1 else entries * width, rows, state.known[rows]
-    taken, drafts = result.token_ids[entries] > NO_TOKEN, step.drafts[entries]
+    which, columns = (result.token_ids.take(entries, 0) > NO_TOKEN).nonzero()
+    drafts, owners = step.drafts[entries], rows[which]
     state.unverified[rows] -= drafts
-    state.planned[rows] -= 1 + drafts - taken.sum(1)
-    which, columns = taken.nonzero()
-    return entries[which] * width + columns, rows[which], state.known[rows[which]] + columns
+    state.planned[rows] -= 1 + drafts - np.bincount(which, minlength=len(rows))
+    return entries[which] * width + columns, owners, state.known[owners] + columns
 
 
 def _report_event(state: Rows, row: int, token: int, length: int, update: StepUpdate) -> None:

@@ -20,8 +20,10 @@ class Sequence:
         "is_long",
         "keys",
         "max_len",
+        "may_hit",
         "num_cached_tokens",
         "num_prompt_tokens",
+        "prompt_logprobs",
         "prompt_scores",
         "queue_seconds",
         "request",
@@ -33,8 +35,9 @@ class Sequence:
         self.request = request
         self.group = request.id if request.group is None else request.group
         self.uses_cache = uses_cache  # the prefix cache
-        self.start_from(np.frombuffer(request.prompt, np.int32), limits)
-        self.num_prompt_tokens = len(self.token_ids)
+        prompt = np.frombuffer(request.prompt, np.int32)
+        self.num_prompt_tokens = len(prompt)
+        self.start_from(prompt, limits)
         self.max_len = self.num_prompt_tokens + request.max_tokens
         self.adapter_slot = -1
         self.arrival = time.monotonic()
@@ -48,17 +51,11 @@ class Sequence:
         self.is_long = 0 < limits.short_context < len(token_ids)
         variant = (request.adapter.digest if request.adapter else b"") + b"long" * self.is_long
         self.keys = BlockKeys(token_ids, limits.block_size, request.cache_salt, variant)
-
-    @property
-    def prompt_logprobs(self) -> int | None:
-        """What is still to be scored: the prompt's scores leave with the first token."""
-        fresh = len(self.token_ids) == self.num_prompt_tokens
-        return self.request.prompt_logprobs if fresh else None
-
-    @property
-    def may_hit(self) -> bool:
-        """Scoring a prompt needs the logits of all its tokens, which the cache does not keep."""
-        return self.uses_cache and self.prompt_logprobs is None
+        # What is still to be scored: the prompt's scores leave with the first token.
+        fresh = len(token_ids) == self.num_prompt_tokens
+        self.prompt_logprobs = request.prompt_logprobs if fresh else None
+        # Scoring a prompt needs the logits of all its tokens, which the cache does not keep.
+        self.may_hit = self.uses_cache and self.prompt_logprobs is None
 
 
 class Rows:
@@ -88,7 +85,7 @@ class Rows:
         self.alarms = np.zeros(count, np.intp)  # the next `known` to report: first token, or final
         self.masked = np.zeros(count, np.bool_)  # the host has a say in each token
         self.streamed = np.zeros(count, np.bool_)
-        self.num_streamed = self.num_generated = 0
+        self.num_masked = self.num_streamed = self.num_generated = 0
         self.enders = np.zeros(limits.vocab_size + 1, np.int32)  # by token: the rows it would end
         self.enders[NON_FINITE] = 1
         self._admissions = 0
@@ -121,6 +118,7 @@ class Rows:
         self.streamed[row] = request.stream
         params, prompt_logprobs = request.params, sequence.prompt_logprobs
         self.masked[row] = masked = params.structured_outputs is not None or params.filters_tokens
+        self.num_masked += masked
         self._count(request, 1)
         sequence.prompt_scores = None if prompt_logprobs is None else []
         return Admission(
@@ -146,6 +144,7 @@ class Rows:
         self.free.append(row)
         self._running = None
         self.tickets[row] = self.unverified[row] = 0
+        self.num_masked -= self.masked.item(row)
         self._count(request, -1)
 
     def _count(self, request: Request, change: int) -> None:

@@ -1,6 +1,5 @@
 """One rule: spend a step's token budget on the running requests, then on the waiting ones."""
 
-import math
 import time
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from tokenjet.core.messages import Finished, Request, Stats, StepUpdate
 from tokenjet.core.step import Admission, Limits, StepPlan, StepResult
 from tokenjet.scheduler.adapters import AdapterSlots
+from tokenjet.scheduler.budget import fit_drafts, spend, spend_on_prompt
 from tokenjet.scheduler.cache.manager import CacheManager, Hit
 from tokenjet.scheduler.cache.pool import NONE, Indices
 from tokenjet.scheduler.drafts import DraftPolicy
@@ -23,9 +23,6 @@ from tokenjet.scheduler.waiting import Waiting
 # A request is admitted only if it and all running ones can then sample this many more tokens.
 # So a recomputed request gets somewhere before the cache can fill again.
 HEADROOM_TOKENS = 64
-# While others decode, a chunk that starts this deep in its prompt costs twice its tokens of the
-# budget, for its attention. So it keeps them waiting about as long as a first chunk does.
-DOUBLE_COST_POSITION = 16384
 FEWEST_CARRIERS = 4  # decodes beside which a prompt is spread over steps
 FEWEST_SAVED_READS = 8192  # in tokens: what a shared prefix must save to be named in a plan
 
@@ -79,8 +76,9 @@ class Scheduler:
     def choose_drafts(self) -> int:
         """The `num_drafts` that should give the next step the most tokens for its time."""
         state = self._rows
-        if self._drafts is None or state.masked[rows := state.running()].all():
+        if self._drafts is None or state.num_masked == len(state.sequences):
             return 0
+        rows = state.running()
         tokens_run = self._prompt_tokens - self._hit_tokens + state.num_generated
         return self._drafts.choose(len(rows), int(state.known[rows].sum()), tokens_run)
 
@@ -131,7 +129,7 @@ class Scheduler:
         update, non_finite = record(self._rows, step, result)
         if self._drafts and step.plan.num_drafts:
             current = self._rows.tickets[step.rows] == step.tickets
-            self._drafts.record(result.token_ids[current & step.decodes])
+            self._drafts.record(result.token_ids.compress(current & step.decodes, 0))
         for finished in update.finished:
             self._release(self._rows.by_id[finished.id])
         for row in non_finite:
@@ -167,7 +165,7 @@ class Scheduler:
             prefix_cache_hits=self._hit_tokens,
             num_drafts=drafts.num_drafts if drafts else 0,
             num_draft_tokens=drafts.num_draft_tokens if drafts else 0,
-            accepted_by_position=tuple(drafts.accepted.tolist()) if drafts else (),
+            accepted_by_position=tuple(drafts.accepted) if drafts else (),
         )
 
     def _queue(self, sequences: list[Sequence]) -> None:
@@ -199,7 +197,7 @@ class Scheduler:
         if self._waiting and state.by_group:
             self._share_fairly()
         rows, starts, counts, budget = self._continue_running(wanted_drafts, paused)
-        decoding = len(rows) > 0 and bool(starts[0] >= state.admitted[rows[0]])  # the oldest
+        decoding = len(rows) > 0 and starts.item(0) >= state.admitted.item(rows[0])  # the oldest
         admissions, entries = self._admit_waiting(budget, decoding)
         if admissions:
             table = np.array(entries, np.intp).T
@@ -209,20 +207,23 @@ class Scheduler:
         if not len(rows):
             return None
         decodes = starts >= state.admitted[rows]
-        num_drafts = wanted_drafts and self._fit_drafts(wanted_drafts, counts, decodes)
+        num_drafts = wanted_drafts and fit_drafts(self._limits, wanted_drafts, counts, decodes)
+        may_spread = self._limits.ridge_tokens and len(rows) > FEWEST_CARRIERS
         if num_drafts == 0 < wanted_drafts:  # their blocks stay, for later steps
             state.planned[rows] -= (withdrawn := (counts - 1) * decodes)
             counts = counts - withdrawn
-        elif self._limits.ridge_tokens and np.count_nonzero(decodes) >= FEWEST_CARRIERS:
-            self._spread(int(rows[-1]), counts, int(np.maximum(counts, 1 + num_drafts).sum()))
-        shares, shared_tokens = None, 0
+        elif may_spread and np.count_nonzero(decodes) >= FEWEST_CARRIERS:
+            self._spread(rows.item(-1), counts, int(np.maximum(counts, 1 + num_drafts).sum()))
+        shares, shared_tokens, num_chunks = None, 0, 0
         if len(rows) > 1:
             # One token, then decodes with drafts, each by context. Then the chunks, as they were.
             key = np.where(counts == 1, -starts, np.where(decodes, 2**31 - starts, 2**32))
             order = key.argsort(kind="stable")
             rows, starts, counts = rows[order], starts[order], counts[order]
             decodes = decodes[order]
-            if not num_drafts:
+            if num_drafts:
+                num_chunks = int(np.count_nonzero(counts[~decodes] > 1))
+            else:
                 shares, shared_tokens = self._find_shared_prefix(rows, starts, counts)
         plan = StepPlan(
             rows=rows.astype(np.int32),
@@ -234,7 +235,7 @@ class Scheduler:
             shares=shares,
             shared_tokens=shared_tokens,
             num_drafts=num_drafts,
-            num_chunks=int(np.count_nonzero(counts[~decodes] > 1)) if num_drafts else 0,
+            num_chunks=num_chunks,
         )
         drafts = None
         if num_drafts:
@@ -242,21 +243,9 @@ class Scheduler:
             if self._drafts:
                 self._drafts.begin()
         same_rows = not admissions and len(rows) == len(state.sequences)
-        steady = same_rows and decodes.all() and not state.unverified.any()
+        steady = same_rows and not num_drafts and decodes.all() and not state.unverified.any()
         self._repeats = int((state.last[rows] - starts).min()) - 1 if steady else 0
         return Step(plan, rows, state.tickets[rows], drafts, decodes)
-
-    def _fit_drafts(self, wanted: int, counts: Indices, decodes: NDArray[np.bool_]) -> int:
-        """The `num_drafts` of a step whose decodes have been given these counts."""
-        if counts.max(initial=1, where=decodes) == 1:
-            return 0
-        if decodes.all():
-            return min(wanted, self._limits.max_num_batched_tokens // len(counts) - 1)
-        if (limits := self._limits.drafts) is None or wanted != limits.lengths[-1]:
-            return 0
-        tokens = np.maximum(counts, 1 + wanted).sum()
-        fits = len(counts) <= limits.most_mixed_sequences and tokens <= limits.most_mixed_tokens
-        return wanted if fits else 0
 
     def _spread(self, row: int, counts: Indices, tokens: int) -> None:
         """Leaves the end of the last entry, if it is a chunk, to the next two steps or so.
@@ -293,8 +282,8 @@ class Scheduler:
         rows = state.running()
         if len(spent := rows[state.planned[rows] == state.last[rows]]):
             # A row with drafts in flight may turn out to have more to run. It sits this step out.
-            for row in spent[state.unverified[spent] == 0].tolist():
-                self._free_blocks(row)
+            done = spent[state.unverified[spent] == 0].tolist()
+            self._free_blocks([row for row in done if cache.is_open(row)])
             rows = rows[state.planned[rows] < state.last[rows]]
         active = rows
         if paused:
@@ -303,35 +292,30 @@ class Scheduler:
             active = np.concatenate((rows, active[out]))  # the paused are preempted first
         if not len(rows):
             return NONE, NONE, NONE, budget
-        starts = state.planned[rows]
+        starts, size = state.planned[rows], self._limits.block_size
         unread, least = state.admitted[rows] - starts, starts - state.unverified[rows]
-        # A decoding row keeps what its last block's start reads, where a later hit will end.
-        cache.release_behind(rows, least - least % self._limits.block_size * (unread <= 0))
-        counts, most = np.maximum(unread, 1), 1
-        prices = 1 + starts * (unread > 0) * ((unread <= 0).any() / DOUBLE_COST_POSITION)
-        costs = np.ceil(counts * prices)
-        wanted, fit = int(costs.sum()), len(rows)
-        if wanted > budget:
-            affordable = np.ceil((budget - costs.cumsum() + costs) / prices)
-            counts = np.minimum(counts, affordable.astype(np.intp))
-            fit = int(np.count_nonzero(counts > 0))
-        elif num_drafts:  # free of charge: prompts that need the room take them back
+        if not cache.keeps_prefix:
+            # A decoding row keeps what its last block's start reads, where a later hit will end.
+            cache.release_behind(rows, least - least % size * (unread <= 0))
+        (counts, fit, left), most = spend(budget, starts, unread), 1
+        if num_drafts and left >= 0:  # free of charge: prompts that need the room take them back
             most = min(1 + num_drafts, budget // len(rows))
             drafted = np.minimum(state.last[rows] - starts, most)
             if self._snapshots:
                 drafted = np.minimum(drafted, self._snapshots.most_tokens(starts, least))
             counts = np.where(state.masked[rows] | (unread > 0), counts, drafted)
-        budget, ends = max(budget - wanted, 0), starts + counts
+        ends = starts + counts
         missing = cache.missing(rows[:fit], ends[:fit])
-        if missing.sum() > self._pool.num_free:
-            fit, budget = min(fit, self._make_room(active, missing)), 0
-        rows, ends = rows[:fit], ends[:fit]
+        if (grows := np.count_nonzero(missing)) and missing.sum() > self._pool.num_free:
+            fit, left = min(fit, self._make_room(active, missing)), 0
+        rows, starts, ends = rows[:fit], starts[:fit], ends[:fit]
         state.planned[rows] = ends
         for entry in (unread[:fit] > 0).nonzero()[0].tolist():
-            self._prefill(int(rows[entry]), int(ends[entry]))
-        for offset in range(0, most - 1 + self._limits.block_size, self._limits.block_size):
-            cache.extend_each(rows, np.minimum(starts[:fit] + offset, ends - 1))
-        return rows, starts[:fit], counts[:fit], budget
+            self._prefill(rows.item(entry), ends.item(entry))
+        if grows:
+            for offset in range(0, most - 1 + size, size):
+                cache.extend_each(rows, np.minimum(starts + offset, ends - 1))
+        return rows, starts, counts[:fit], max(left, 0)
 
     def _make_room(self, active: Indices, needs: Indices) -> int:
         """Preempts the last rows until the others get their blocks. Returns how many stay."""
@@ -400,16 +384,15 @@ class Scheduler:
                 self._hit_tokens += start
             self._waiting.remove(sequence.request.id)
             admissions.append(admission := state.occupy(sequence))
-            price = 1 + start * decoding / DOUBLE_COST_POSITION
-            row, count = admission.row, min(length - start, math.ceil(budget / price))
-            budget = max(budget - math.ceil(count * price), 0)
+            row = admission.row
+            count, budget = spend_on_prompt(budget, start, length - start, decoding)
             state.planned[row] = start + count
             self._cache.open(row, hit)
             if self._snapshots:
                 self._snapshots.admit(row, sequence, hit)
             self._prefill(row, start + count)
             entries.append((row, start, count))
-            if self._waiting and not self._keeps_turn(sequence):
+            if state.by_group and self._waiting and not self._keeps_turn(sequence):
                 self._waiting.defer(sequence.group)
         for sequence in reversed(postponed):
             self._waiting.add(sequence, front=True)
@@ -459,8 +442,8 @@ class Scheduler:
     def _publish(self, row: int) -> None:
         state = self._rows
         if (sequence := state.sequences.get(row)) and sequence.uses_cache:
-            confirmed = min(state.planned[row] - state.unverified[row], state.known[row])
-            self._cache.publish(row, sequence.keys, int(confirmed))
+            least = state.planned.item(row) - state.unverified.item(row)
+            self._cache.publish(row, sequence.keys, min(least, state.known.item(row)))
 
     def _quarantine(self, row: int, update: StepUpdate) -> None:
         """Takes a row's KV out of the prefix cache, and fails its request if the fault is its own.
@@ -484,13 +467,14 @@ class Scheduler:
         self._waiting.add(sequence, front=True)
         self._preemptions += 1
 
-    def _free_blocks(self, row: int) -> None:
+    def _free_blocks(self, rows: list[int]) -> None:
         """Steps run in order, so a block is free once the last step that uses it is enqueued."""
-        if self._cache.is_open(row):
+        for row in rows:
             self._publish(row)  # sampled tokens are hashed only here, never in a decode step
-            self._cache.close(row)
+        self._cache.close(rows)
 
     def _release(self, row: int) -> None:
-        self._free_blocks(row)
+        if self._cache.is_open(row):
+            self._free_blocks([row])
         self._rows.vacate(row)
         self._repeats = 0

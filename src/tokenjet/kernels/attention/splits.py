@@ -82,8 +82,8 @@ class Splitter:
         if not self._splits:
             return np.ones_like(keys)
         if size == 1 and self._lone:  # a second tile costs less than merging two programs
-            tiles = -(-keys // _LONG_TILE)
-            return np.where(tiles > 2, np.minimum(tiles, self._lone), 1)
+            tiles = cdiv(keys.item(), _LONG_TILE)
+            return np.array([min(tiles, self._lone) if tiles > 2 else 1], keys.dtype)
         span = max(cdiv(int(keys.sum()), self._wave), _FEWEST_KEYS)
         if self._fp8 and span > 256:
             span = max(cdiv(span, 2), 256)  # FP8 needs twice the programs to move as many bytes
@@ -96,9 +96,10 @@ def list_pieces(counts: Ints, shares: NDArray[np.bool_], pieces: Ints, merges: I
     A piece is its sequence, its index, that sequence's count, and whether it shares the prefix. A
     merge is the same with the first piece's place in the list for the index.
     """
-    firsts = counts.cumsum() - counts
-    table = np.array((np.arange(len(counts)), firsts, counts, shares)).T
-    listed, merged = table.repeat(counts, 0), table[(counts > 1) | shares]
+    table = np.empty((len(counts), 4), np.int32)
+    table[:, 0], table[:, 1] = np.arange(len(counts)), np.add.accumulate(counts) - counts
+    table[:, 2], table[:, 3] = counts, shares
+    listed, merged = table.repeat(counts, 0), table.compress((counts > 1) | shares, 0)
     listed[:, 1] = np.arange(len(listed)) - listed[:, 1]
     pieces[: len(listed)], pieces[len(listed) :] = listed, 0
     merges[: len(merged)], merges[len(merged) :] = merged, 0

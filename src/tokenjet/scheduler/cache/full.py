@@ -78,13 +78,13 @@ class FullCache:
         """Every token reads all before it."""
 
     def publish(self, row: int, keys: list[bytes], done: int) -> None:
-        keys, start = self._by_block(keys), max(int(self._firsts[row]), done // self._span)
+        keys, start = self._by_block(keys), max(self._firsts.item(row), done // self._span)
         self._pool.publish(self._index, keys[start:], self._table[row, start : len(keys)])
 
-    def close(self, row: int) -> None:
+    def close(self, row: int) -> Indices:
+        end, self._lengths[row] = self._lengths.item(row), 0
         # The last first, so that a prefix outlives what follows it.
-        self._pool.release(self._table[row, self._firsts[row] : self._lengths[row]][::-1])
-        self._lengths[row] = 0
+        return self._table[row, self._firsts.item(row) : end][::-1]
 
     def find_shared(self, rows: Indices, lengths: Indices) -> tuple[Indices, int]:
         """Which rows have a block in common among their first `lengths`, and at what depth.

@@ -55,5 +55,5 @@ class CacheKind(Protocol):
     def publish(self, row: int, keys: list[bytes], done: int) -> None:
         """Offers the blocks that these keys name, from the `done`-th on, to other requests."""
 
-    def close(self, row: int) -> None:
-        """Gives back all that a row holds."""
+    def close(self, row: int) -> Indices:
+        """Ends a row. Returns all that it holds, for the caller to release in that order."""

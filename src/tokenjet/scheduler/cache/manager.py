@@ -43,6 +43,7 @@ class CacheManager:
         # Those that can tell a miss from the first block go first.
         self._kinds = sorted(kinds, key=lambda kind: not kind.keeps_prefix)
         self.states = kinds[-1] if isinstance(kinds[-1], RecurrentCache) else None
+        self.keeps_prefix = all(kind.keeps_prefix for kind in kinds)  # so none releases behind
         growing = (group for group in groups if not group.state_blocks)
         self.blocks_per_token = most_blocks(growing, 1, 1, self._size)  # at most
         self.borrowed = np.zeros(limits.max_num_seqs, np.intp)  # the length of each row's hit
@@ -56,8 +57,9 @@ class CacheManager:
             for kind in self._kinds:
                 length = length and kind.longest_hit(keys, length)
                 seen = max(seen, length)
-        blocks = [kind.hit_blocks(keys, length) if length else NONE for kind in self._kinds]
-        return Hit(length, blocks, seen)
+        if not length:
+            return Hit(0, [NONE] * len(self._kinds), seen)
+        return Hit(length, [kind.hit_blocks(keys, length) for kind in self._kinds], seen)
 
     def cost(self, hit: Hit, end: int, chunk: int) -> int:
         total = 0
@@ -107,10 +109,10 @@ class CacheManager:
             for kind in self._kinds:
                 kind.publish(row, chain, done)
 
-    def close(self, row: int) -> None:
-        del self._published[row]
-        for kind in self._kinds:
-            kind.close(row)
+    def close(self, rows: list[int]) -> None:
+        for row in rows:
+            del self._published[row]
+        self.pool.release_each([kind.close(row) for row in rows for kind in self._kinds])
 
     def shared_prefix(self, rows: Indices, starts: Indices) -> tuple[Indices, int]:
         """Which rows have the same blocks of full attention, and for how many tokens."""

@@ -84,10 +84,18 @@ class BlockPool:
             self._blank[self._num_blank : self._num_blank + count] = free[~cached]
             self._num_blank += count
 
+    def release_each(self, holdings: list[Indices]) -> None:
+        """Releases these in turn, or all at once if no block is shared."""
+        if len(holdings) > 1 and self.refs[blocks := np.concatenate(holdings)].sum() == len(blocks):
+            holdings = [blocks]
+        for blocks in holdings:
+            self.release(blocks)
+
     def publish(self, group: int, keys: Sequence[bytes], blocks: Indices) -> None:
         """Makes full blocks findable. Of two with one key the newer wins, as it lives longer."""
-        self.cached(group).update(zip(keys, blocks.tolist(), strict=True))
-        self._keys[blocks] = np.fromiter(keys, object, len(keys))
+        cached = self.cached(group)
+        for key, block in zip(keys, blocks.tolist(), strict=True):
+            cached[key], self._keys[block] = block, key
         self._groups[blocks] = group
 
     def unpublish(self, keys: Sequence[bytes]) -> None:

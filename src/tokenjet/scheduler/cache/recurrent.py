@@ -74,8 +74,8 @@ class RecurrentCache:
     def publish(self, row: int, keys: list[bytes], done: int) -> None:
         """Snapshots are published as they are planned."""
 
-    def close(self, row: int) -> None:
-        self._pool.release(self._table[row])
+    def close(self, row: int) -> Indices:
+        return self._table[row, :]
 
     def snapshot_now(self, row: int, key: bytes, replaced: bytes | None = None) -> None:
         """Copies a row's state before the step: over the `replaced` snapshot, if that is idle."""
