@@ -19,7 +19,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.attention.softmax import dealt, fold, widen_fp8
+from tokenjet.kernels.attention.ring import fill, new_ring, release, wait
+from tokenjet.kernels.attention.softmax import dealt, fold
 from tokenjet.kernels.launch import (
     card,
     gl,
@@ -65,41 +66,6 @@ def _next_keys(
         following += gl.where(following % RUN == 0, (STREAMS - 1) * RUN, 0)
         following = gl.where(following < length, following, (start // RUN % STREAMS + 1) * RUN)
     return following
-
-
-@gluon_jit()
-def _wait(barriers: tl.tensor, step: tl.tensor) -> None:
-    """Wait for the use of a ring's slot that has this number. Negative ones are over already."""
-    STAGES: tl.constexpr = barriers.shape[0]
-    step += 2 * STAGES
-    hopper.mbarrier.wait(barriers.index(step % STAGES), step // STAGES % 2)
-
-
-@gluon_jit()
-def _fill(ring: tl.tensor, step: tl.tensor, source: tl.tensor, inside: tl.tensor) -> None:
-    """Fill a slot once it is free: from pointers, with zeros outside, or with loaded values."""
-    slots, full, free = ring
-    STAGES: tl.constexpr = slots.shape[0]
-    _wait(free, step - STAGES)
-    slot = slots.index(step % STAGES)
-    if inside is None:
-        if source.dtype == gl.int32:
-            source = widen_fp8(source)
-        PACKED: tl.constexpr = gl.NVMMASharedLayout(128, source.dtype.primitive_bitwidth, 2)
-        slot._reinterpret(source.dtype, source.shape, PACKED).store(source)
-        hopper.fence_async_shared()  # wgmma reads through another proxy than the stores wrote by
-        gl.thread_barrier()
-        hopper.mbarrier.arrive(full.index(step % STAGES), count=128)
-    else:
-        # As in FlashAttention-3, the barrier alone orders these copies before wgmma's reads.
-        hopper.async_copy.async_copy_global_to_shared(slot, source, inside)
-        hopper.async_copy.mbarrier_arrive(full.index(step % STAGES), increment_count=False)
-
-
-@gluon_jit()
-def _free(ring: tl.tensor, step: tl.tensor) -> None:
-    gl.thread_barrier()  # one thread arrives for all four warps
-    hopper.mbarrier.arrive(ring[2].index(step % ring[0].shape[0]))
 
 
 @gluon_jit()
@@ -153,34 +119,34 @@ def _copy(
         wait_for_inputs(PDL)
         let_next_start(PDL)
         if WIDEN and BV < BD:
-            _fill(queries[0], turn, gl.load(low, column < SIZE, 0.0).to(gl.float16), None)
+            fill(queries[0], turn, gl.load(low, column < SIZE, 0.0).to(gl.float16), None)
         elif WIDEN:
             q_low, q_high = gl.load(low, column < SIZE, 0.0), gl.load(high, column < SIZE, 0.0)
-            _fill(queries[0], turn, q_low.to(gl.float16), None)
-            _fill(queries[1], turn, q_high.to(gl.float16), None)
+            fill(queries[0], turn, q_low.to(gl.float16), None)
+            fill(queries[1], turn, q_high.to(gl.float16), None)
         else:
-            _fill(queries[0], turn, low, column < SIZE)
+            fill(queries[0], turn, low, column < SIZE)
             if BV == BD:
-                _fill(queries[1], turn, high, column < SIZE)
+                fill(queries[1], turn, high, column < SIZE)
         for _ in range(oldest // BN * BN, length, BN):
             at = head + blocks.to(gl.int64) * (KV_HEADS * 2 * PAGE * SIZE)
             at = (at + _clamp(start + key, oldest, length) % PAGE * SIZE)[:, None]
             start = _next_keys(start, length, BN, RUN, STREAMS)
             blocks = gl.load(table + _clamp(start + key, oldest, length) // PAGE)
             if WIDEN and BD > 128:  # the other warp groups leave too few registers for both
-                _fill(keys, step, _load_words(at, d, SIZE), None)
+                fill(keys, step, _load_words(at, d, SIZE), None)
                 for part in gl.static_range(BD // BV):
                     words = _load_words(at + (PAGE * SIZE + part * BV), dv, SIZE - part * BV)
-                    _fill(values[part], step, words, None)
+                    fill(values[part], step, words, None)
             elif WIDEN:
                 k, v = _load_words(at, d, SIZE), _load_words(at + PAGE * SIZE, d, SIZE)
-                _fill(keys, step, k, None)
-                _fill(values[0], step, v, None)
+                fill(keys, step, k, None)
+                fill(values[0], step, v, None)
             else:
-                _fill(keys, step, at + d, d < SIZE)
+                fill(keys, step, at + d, d < SIZE)
                 for part in gl.static_range(BD // BV):
                     source = at + (PAGE * SIZE + part * BV) + dv
-                    _fill(values[part], step, source, dv < SIZE - part * BV)
+                    fill(values[part], step, source, dv < SIZE - part * BV)
             step += 1
         turn += 1
         kv_head, first, count, length, row = _next_tile(tiles, num_tiles, turn, KV_HEADS)
@@ -243,11 +209,11 @@ def _begin(
 ) -> tl.tensor:
     """The state for `_absorb`, from the first tile's softmax."""
     LOGITS: tl.constexpr = age.type.layout.parent
-    _wait(keys[1], step)
+    wait(keys[1], step)
     pending = _start_logits(q, keys, step, LOGITS)
-    _wait(values[1], step)
+    wait(values[1], step)
     logits = hopper.warpgroup_mma_wait(0, (pending,))
-    _free(keys, step)
+    release(keys, step)
     weights, _, top, total = _softmax(logits, top, total, age, window, scale, True)
     return acc, _pack(weights, values), top, total, step
 
@@ -263,18 +229,18 @@ def _absorb(
     acc, weights, top, total, step = state
     for start in range(begin, end, keys[0].shape[1]):
         p = _operand(weights, acc, values)
-        _wait(keys[1], step + 1)
+        wait(keys[1], step + 1)
         pending = _start_logits(q, keys, step + 1, LOGITS)
         output = _start_output(p, values, step, acc)
         logits = hopper.warpgroup_mma_wait(1, (pending,))
-        _free(keys, step + 1)
+        release(keys, step + 1)
         age = position - (start + start // RUN * (RUN * (STREAMS - 1)))
         odds, decay, top, total = _softmax(logits, top, total, age, window, scale, MASKED)
         # A wait is a loop, which ptxas does not move code across. So this one keeps the softmax
         # ahead of the wait for the product.
-        _wait(values[1], step + 1)
+        wait(values[1], step + 1)
         acc, p = hopper.warpgroup_mma_wait(0, (output, p))
-        _free(values, step)
+        release(values, step)
         acc *= gl.convert_layout(decay, gl.SliceLayout(1, acc.type.layout))[:, None]
         weights, step = _pack(odds, values), step + 1
     return acc, weights, top, total, step
@@ -305,11 +271,11 @@ def _multiply(
         if sinks is not None:
             top = gl.load(sinks + kv_head * GROUP + lane % GROUP).to(gl.float32) * 1.44269504
             total += 1.0
-        _wait(queries[1], turn)
+        wait(queries[1], turn)
         q = queries[0].index(turn % queries[0].shape[0])
         if HOLD_QUERIES:
             q = q.load(gl.DotOperandLayout(0, LOGITS, 2))
-            _free(queries, turn)
+            release(queries, turn)
         rows = gl.zeros((64,), gl.float32, gl.SliceLayout(1, OUTPUT))
         folded = gl.zeros((64, BD), gl.float32, OUTPUT), rows - 1e30, rows
         streams = 1 if STREAMS == 1 else gl.minimum(gl.cdiv(length, RUN), STREAMS)
@@ -333,10 +299,10 @@ def _multiply(
             )
             if not HOLD_QUERIES:
                 if stream == streams - 1:
-                    _free(queries, turn)
+                    release(queries, turn)
             p = _operand(weights, acc, values)
             acc, p = hopper.warpgroup_mma_wait(0, (_start_output(p, values, step, acc), p))
-            _free(values, step)
+            release(values, step)
             own_top = gl.convert_layout(own_top, gl.SliceLayout(1, OUTPUT))
             own = acc, own_top, gl.convert_layout(own_total, gl.SliceLayout(1, OUTPUT))
             folded, step = own if STREAMS == 1 else fold(folded, own), step + 1
@@ -354,21 +320,6 @@ def _multiply(
         kv_head, first, count, length, _ = following
 
 
-@gluon_jit()
-def _ring(
-    dtype: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, BD: tl.constexpr,
-    READERS: tl.constexpr,
-) -> tl.tensor:
-    """Slots, with a barrier each for being full and for being free again."""
-    slots = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, BD], gl.NVMMASharedLayout(128, 16))
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        hopper.mbarrier.init(full.index(stage), 128)
-        hopper.mbarrier.init(free.index(stage), READERS)
-    return slots, full, free
-
-
 @gluon_jit("window", "table_stride", "num_tiles")
 def _prefill_hopper(
     qkv: tl.tensor, cache: tl.tensor, tables: tl.tensor, tiles: tl.tensor, out: tl.tensor,
@@ -382,12 +333,12 @@ def _prefill_hopper(
     dtype: tl.constexpr = gl.float16 if cache.dtype.element_ty.is_fp8() else qkv.dtype.element_ty
     Q_STAGES: tl.constexpr = 2 if BD <= 128 else 1
     if BD <= 256:  # a ring for each warp group, or one for both
-        queries = _ring(dtype, Q_STAGES, 64, BD, 1), _ring(dtype, Q_STAGES, 64, BD, 1)
-        values = (_ring(dtype, STAGES, BN, BD, 2),) * 2
+        queries = new_ring(dtype, Q_STAGES, 64, BD, 1), new_ring(dtype, Q_STAGES, 64, BD, 1)
+        values = (new_ring(dtype, STAGES, BN, BD, 2),) * 2
     else:
-        queries = (_ring(dtype, Q_STAGES, 64, BD, 2),) * 2
-        values = _ring(dtype, STAGES, BN, 256, 1), _ring(dtype, STAGES, BN, 256, 1)
-    keys = _ring(dtype, STAGES, BN, BD, 2)
+        queries = (new_ring(dtype, Q_STAGES, 64, BD, 2),) * 2
+        values = new_ring(dtype, STAGES, BN, 256, 1), new_ring(dtype, STAGES, BN, 256, 1)
+    keys = new_ring(dtype, STAGES, BN, BD, 2)
     gl.warp_specialize([
         (_multiply, (queries[0], keys, values[0], tiles, num_tiles, out, sinks, out_scale, window,
                      scale, v_scale, KV_HEADS, GROUP, SIZE, gl.constexpr(0), HOLD_QUERIES, RUN,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tokenjet.kernels.attention.prefill_hopper import _fill, _free, _ring, _wait
+from tokenjet.kernels.attention.ring import fill, new_ring, release, wait
 from tokenjet.kernels.latent.cache import load_turned
 from tokenjet.kernels.latent.work import find_work, own_lengths
 from tokenjet.kernels.launch import (
@@ -59,13 +59,13 @@ def _copy(
         low, high, turned = at + d, at + HALF // PACKED + d, at + 2 * HALF // PACKED + r
         if WIDEN:
             words = gl.load(turned), gl.load(low), gl.load(high)
-            _fill(keys[2], step, words[0], None)
-            _fill(keys[0], step, words[1], None)
-            _fill(keys[1], step, words[2], None)
+            fill(keys[2], step, words[0], None)
+            fill(keys[0], step, words[1], None)
+            fill(keys[1], step, words[2], None)
         else:
-            _fill(keys[2], step, turned, r < 64)
-            _fill(keys[0], step, low, d < HALF)
-            _fill(keys[1], step, high, d < HALF)
+            fill(keys[2], step, turned, r < 64)
+            fill(keys[0], step, low, d < HALF)
+            fill(keys[1], step, high, d < HALF)
 
 
 @gluon_jit()
@@ -81,7 +81,7 @@ def _load_queries(
     gains = gl.load(gain + d)
     wait_for_inputs(PDL)
     values = gl.load(q + lane * (2 * HALF) + d, lane < lanes, 0.0).to(gl.float32)
-    _fill(ring, 0, (values * gains.to(gl.float32)).to(ring[0].dtype), None)
+    fill(ring, 0, (values * gains.to(gl.float32)).to(ring[0].dtype), None)
 
 
 @gluon_jit()
@@ -127,8 +127,8 @@ def _lead(
     wait_for_inputs(PDL)
     turned = load_turned(turning + row * STRIDE, angles, r, row < lanes, 64, INTERLEAVED)
     _load_queries(queries[0], q, gain, lanes, 0, PDL)
-    _fill(queries[2], 0, turned.to(keys[0][0].dtype), None)
-    _wait(queries[1][1], 0)
+    fill(queries[2], 0, turned.to(keys[0][0].dtype), None)
+    wait(queries[1][1], 0)
 
     lane = gl.arange(0, 64, gl.SliceLayout(1, LOGITS))
     seen = gl.minimum(own_lengths(work, first_lane + lane, HEADS), end)
@@ -139,7 +139,7 @@ def _lead(
     for step in range(steps):
         start = first + step * 64
         for piece in gl.static_range(3):
-            _wait(keys[piece][1], step)
+            wait(keys[piece][1], step)
         logits = gl.zeros((64, 64), gl.float32, LOGITS)
         for piece in gl.static_range(3):
             k = keys[piece][0].index(step % 2).permute((1, 0))
@@ -154,19 +154,19 @@ def _lead(
         odds, decay = gl.exp2(logits * scale - new_top[:, None]), gl.exp2(top - new_top)
         weights, top = odds.to(keys[0][0].dtype), new_top
 
-        _wait(handed[2], step - 1)
+        wait(handed[2], step - 1)
         factors.store(decay)
-        _fill(handed, step, weights, None)
+        fill(handed, step, weights, None)
         acc *= gl.convert_layout(decay, gl.SliceLayout(1, OUTPUT))[:, None]
         p = gl.convert_layout(weights, gl.DotOperandLayout(0, OUTPUT, 2))
         pending = hopper.warpgroup_mma(p, keys[0][0].index(step % 2), acc, is_async=True)
-        _free(keys[2], step)
+        release(keys[2], step)
         total = total * decay + gl.sum(odds, 1)
         acc, p = hopper.warpgroup_mma_wait(0, (pending, p))
-        _free(keys[0], step)
+        release(keys[0], step)
 
     total = gl.maximum(total, 1e-30)  # of an empty piece, whose `top` gives it no weight
-    _wait(handed[2], steps - 1)
+    wait(handed[2], steps - 1)
     factors.store(total)
     gl.thread_barrier()
     hopper.mbarrier.arrive(handed[1].index(0), count=128)
@@ -188,16 +188,16 @@ def _follow(
     acc = gl.zeros((64, HALF), gl.float32, OUTPUT)
     steps = gl.maximum(work[5] - work[4] + 63, 0) // 64
     for step in range(steps):
-        _wait(keys[1], step)
-        _wait(handed[1], step)  # so the leader has read these keys
+        wait(keys[1], step)
+        wait(handed[1], step)  # so the leader has read these keys
         acc *= factors.load(gl.SliceLayout(1, OUTPUT))[:, None]
         pending = hopper.warpgroup_mma(
             handed[0].index(0), keys[0].index(step % 2), acc, is_async=True
         )
         acc = hopper.warpgroup_mma_wait(0, (pending,))
-        _free(keys, step)
-        _free(handed, step)
-    _wait(handed[1], steps)
+        release(keys, step)
+        release(handed, step)
+    wait(handed[1], steps)
     total = factors.load(gl.SliceLayout(1, OUTPUT))
     _finish(acc, total, queries[0].index(0), outputs, gain, lanes, parts, 1)
 
@@ -205,8 +205,8 @@ def _follow(
 @gluon_jit()
 def _rings(dtype: tl.constexpr, STAGES: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """For each half of the latents, and for the part that turns."""
-    low, high = _ring(dtype, STAGES, 64, HALF, 1), _ring(dtype, STAGES, 64, HALF, 1)
-    return low, high, _ring(dtype, STAGES, 64, 64, 1)
+    low, high = new_ring(dtype, STAGES, 64, HALF, 1), new_ring(dtype, STAGES, 64, HALF, 1)
+    return low, high, new_ring(dtype, STAGES, 64, 64, 1)
 
 
 @gluon_jit("table_stride", "columns")
@@ -226,7 +226,7 @@ def latent_hopper(
         dtype: tl.constexpr = gl.float16 if WIDEN else q.dtype.element_ty
         HALF: tl.constexpr = RANK // 2
         queries, keys = _rings(dtype, 1, HALF), _rings(dtype, 2, HALF)
-        handed = _ring(dtype, 1, 64, 64, 1)
+        handed = new_ring(dtype, 1, 64, 64, 1)
         factors = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         query = work[0].to(gl.int64) * HEADS + lane
         outputs = out + query * RANK, gl.program_id(1) * columns * HEADS + lane, merged
