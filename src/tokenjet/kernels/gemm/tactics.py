@@ -21,6 +21,11 @@ from tokenjet.ops.invariance import is_invariant
 BUCKETS = (1, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 
 
+def bucket_of(x: Tensor) -> int:
+    """The most rows that get the same tactic as `x`, so what a default must be chosen for."""
+    return BUCKETS[bisect_left(BUCKETS[:-1], len(x))]
+
+
 def dequantize(values: Tensor, scale: Tensor | None) -> Tensor:
     """`values` in float32. Along each dimension, `scale` has one entry, all, or one per 128."""
     values = values.float()
@@ -173,8 +178,7 @@ _BY_NAME = {tactic.name: tactic for tactic in TACTICS}
 
 def _tile_cost(x: Tensor, w: Tensor, tile: Tiled) -> tuple[int, int]:
     """What the busiest multiprocessor loads. Among equals, a deeper pipeline wins."""
-    bucket = BUCKETS[bisect_left(BUCKETS[:-1], len(x))]
-    programs = cdiv(bucket, tile.tokens) * cdiv(len(w), tile.rows)
+    programs = cdiv(bucket_of(x), tile.tokens) * cdiv(len(w), tile.rows)
     return cdiv(programs, card(x).multiprocessors) * (tile.tokens + tile.rows), -tile.shared_bytes
 
 

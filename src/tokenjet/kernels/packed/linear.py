@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenjet.kernels.gemm.linear import LINEAR
-from tokenjet.kernels.gemm.tactics import BUCKETS
+from tokenjet.kernels.gemm.tactics import BUCKETS, bucket_of
 from tokenjet.kernels.launch import card, cdiv, power_of_two
 from tokenjet.kernels.packed.gemm import Tile, widen
 from tokenjet.kernels.packed.gemv import Row
@@ -98,12 +97,8 @@ def run(runner: Runner, x: Tensor, *rest: Any, out: Tensor | None = None) -> Ten
     return y
 
 
-def _bucket(x: Tensor) -> int:
-    return BUCKETS[bisect_left(BUCKETS[:-1], len(x))]
-
-
 def _programs(tile: Tile, x: Tensor, w: Matrix) -> int:
-    return cdiv(_bucket(x), tile.tokens) * cdiv(w.rows, tile.rows) * tile.splits
+    return cdiv(bucket_of(x), tile.tokens) * cdiv(w.rows, tile.rows) * tile.splits
 
 
 def _takes(runner: Runner, x: Tensor, *rest: Any) -> bool:
@@ -129,12 +124,12 @@ def _microseconds(runner: Runner, x: Tensor, w: Matrix) -> float:
     if isinstance(runner, Row):
         return 0
     if isinstance(runner, Widened):
-        return 8 + w.rows * x.shape[1] * (1 + _bucket(x) / 440) / 1e6
+        return 8 + w.rows * x.shape[1] * (1 + bucket_of(x) / 440) / 1e6
     # The busiest multiprocessor sets the time. A program costs it two rows, and unpacking a row
     # as much as 32 tokens.
     rows = cdiv(_programs(runner, x, w), card(x).multiprocessors) * (runner.rows + 2)
     chunk = 0.13 + rows * (runner.tokens + 32) / 23_000
-    sums = (runner.splits > 1) * runner.splits * _bucket(x) * w.rows / 400_000
+    sums = (runner.splits > 1) * runner.splits * bucket_of(x) * w.rows / 400_000
     return 3 + cdiv(w.chunks, runner.splits) * chunk + sums
 
 
