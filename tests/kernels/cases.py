@@ -538,7 +538,7 @@ _LOW = Grouped(Tile(16, 256, 3), Tile(16, 128, 3))
 _NARROW = Grouped(Tile(32, 128, 3, tma=True), Tile(16, 128, 3, tma=True))
 _HIGH = Grouped(Tile(64, 256, 3, 8, sizes=2), Tile(64, 128, 3))
 _p = partial
-_DEEP = Grouped(Tile(16, 128, 2, depth=256), Tile(16, 128, 2, depth=256, ahead=512))
+_TWO_STAGES = Grouped(Tile(16, 128, 2), Tile(16, 128, 2))
 _plain_mixture = _p(mixture_call, form="plain")
 _fp8_experts = _p(experts_call, fp8_inputs=True)
 _fp8_mixture = _p(mixture_call, form="block", fp8_inputs=True)
@@ -706,8 +706,8 @@ CASES = {
     "experts-low-fp8": _p(_fp8_experts, _LOW, "block", 16, 384, 256),
     "experts-low-grouped": _p(_fp8_experts, _LOW, "token", 20, 272, 144, clamped=True),
     "experts-tma-fp8": _p(_fp8_experts, _NARROW, "group", 40, 272, 144),
-    "experts-deep": _p(experts_call, _DEEP, "plain", 7, 200, 136),
-    "experts-deep-fp8": _p(_fp8_experts, _DEEP, "block", 20, 384, 256),
+    "experts-two-stages": _p(experts_call, _TWO_STAGES, "plain", 7, 200, 136),
+    "experts-two-stages-fp8": _p(_fp8_experts, _TWO_STAGES, "block", 20, 384, 256),
     "experts-high": _p(experts_call, _HIGH, "plain", 75, 200, 136, dtype=F16),
     "experts-high-fp8": _p(_fp8_experts, _HIGH, "block", 75, 384, 256),
     "mixture-gemv": _p(_fp8_mixture, [4, -1], 256, 128, tactic=_GEMV),

@@ -17,7 +17,6 @@ from tokenjet.kernels.launch import (
     launch,
     let_next_start,
     power_of_two,
-    prefetch,
     tl,
     wait_for_inputs,
 )
@@ -62,9 +61,7 @@ def _multiply(
     WIDTH: tl.constexpr = N // 2 if GATED else N
     APART: tl.constexpr = N // 2 if GATED else BN
     X_GROUPS: tl.constexpr = (K + 127) // 128
-    # FP8 takes one group of scales at a time, and so reaches its depth by unrolling.
-    STEP: tl.constexpr = BK if scales is None else 128
-    n0, k = tl.program_id(0) * (BN if GATED else 2 * BN), tl.arange(0, STEP)[None, :]
+    n0, k = tl.program_id(0) * (BN if GATED else 2 * BN), tl.arange(0, BK)[None, :]
     column = n0 + tl.arange(0, BN)
     row_a = expert * N + tl.minimum(column, N - 1)
     row_b = expert * N + tl.minimum(column + APART, N - 1)
@@ -84,8 +81,8 @@ def _multiply(
 
     a = tl.zeros((BN, BM) if BM < 64 else (BM, BN), tl.float32)
     b = tl.zeros_like(a)
-    for start in tl.range(0, K, STEP, loop_unroll_factor=BK // STEP):
-        inside = k < (STEP if K % STEP == 0 else K - start)
+    for start in range(0, K, BK):
+        inside = k < (BK if K % BK == 0 else K - start)
         xs = tl.load(x + start, live[:, None] & inside, 0.0)
         if w_tiles is None:
             ws_a, ws_b = tl.load(w_a + start, inside, 0.0), tl.load(w_b + start, inside, 0.0)
@@ -136,7 +133,7 @@ def grouped_gemm(
     N: tl.constexpr, K: tl.constexpr, SHARED: tl.constexpr, GROUPS: tl.constexpr,
     COUNT: tl.constexpr, GATED: tl.constexpr, ACT: tl.constexpr, BE: tl.constexpr,
     BC: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SIZES: tl.constexpr,
-    AHEAD: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     tile = tl.program_id(1)
     # The second GEMM starts after the first one's wait, so it can find its tile before its own.
@@ -154,11 +151,6 @@ def grouped_gemm(
         expert, done, count = find_tile(counts, tl.arange(0, BE), tile, EXPERTS, BM)
         members += expert * tokens + done
     if not GATED:
-        if PDL and AHEAD > 0:  # the first GEMM's last programs leave most of the bandwidth idle
-            if count > 0:
-                row = tl.minimum(tl.program_id(0) * 2 * BN + tl.arange(0, 2 * BN), N - 1)
-                at = w + (expert * N + row).to(tl.int64)[:, None] * K
-                prefetch(at, tl.arange(0, 4)[None, :], AHEAD)
         wait_for_inputs(PDL)
         let_next_start(PDL)
 
@@ -200,7 +192,7 @@ def _multiply_members(
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """One GEMM's tiles: `tokens` pairs by `rows` of the weight, `depth` bytes of K at a time."""
+    """One GEMM's tiles: `tokens` pairs by `rows` of the weight, 128 bytes of K at a time."""
 
     tokens: int
     rows: int
@@ -208,16 +200,14 @@ class Tile:
     warps: int = 4
     sizes: int = 1  # tile heights to choose from, each half of the one before
     tma: bool = False
-    depth: int = 128
-    ahead: int = 0  # bytes of each row that the second GEMM prefetches
 
     def __str__(self) -> str:
-        tile = f"m{self.tokens}x{self.sizes}-n{self.rows}-k{self.depth}-s{self.stages}"
-        return f"{tile}-w{self.warps}" + "-tma" * self.tma + f"-a{self.ahead}" * bool(self.ahead)
+        tile = f"m{self.tokens}x{self.sizes}-n{self.rows}-s{self.stages}-w{self.warps}"
+        return tile + "-tma" * self.tma
 
     @property
     def shared_bytes(self) -> int:
-        return (self.tokens + self.rows) * self.depth * self.stages
+        return (self.tokens + self.rows) * 128 * self.stages
 
     def _launch(
         self, x: Tensor, x_scales: Tensor | None, matrix: Projection, out: Tensor,
@@ -227,15 +217,14 @@ class Tile:
         w, (tokens, count) = matrix.weight, ids.shape
         (experts, rows, columns), size = w.shape, w.element_size()
         tiles = ids.numel() if groups is None else groups.most_tiles(ids.numel(), self.tokens)
-        block = [self.rows // 2, 128 if size == 1 else self.depth // size]
+        block = [self.rows // 2, 128 // size]
         w_tiles = TensorDescriptor.from_tensor(w.view(-1, columns), block) if self.tma else None
         launch(
             grouped_gemm, (cdiv(rows, self.rows), tiles), x, x_scales, w, w_tiles, matrix.scales,
             matrix.bias, out, out_scales, ids, weights, *(groups or (None, None)), tokens, limit,
             EXPERTS=experts, N=rows, K=columns, **matrix.scale_layout, COUNT=count, GATED=gated,
             ACT=activation(limit), BE=power_of_two(experts), BC=power_of_two(count),
-            BM=self.tokens, BN=block[0], BK=self.depth // size,
-            SIZES=self.sizes, AHEAD=0 if gated else min(self.ahead, columns * size),
+            BM=self.tokens, BN=block[0], BK=block[1], SIZES=self.sizes,
             num_warps=self.warps, num_stages=self.stages,
         )
 
