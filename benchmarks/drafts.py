@@ -13,12 +13,13 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from tokenjet import LLM, SamplingParams
+from tokenjet import LLM, SamplingParams, StructuredOutputsParams
 
 TEXT = (
     "The harbour office opens at seven, and the first ferry leaves for the island half an hour "
@@ -42,7 +43,9 @@ TASKS = {
     "edit code": f"Rename `totals` to `sums` in this code:\n\n```python\n{CODE}```",
     "chat": "Explain why the sky is blue.",
     "write code": "Write a Python function that merges two sorted lists.",
+    "json": f"Copy each sentence of this text into a JSON list:\n\n{TEXT}",
 }
+SCHEMAS = {"json": dict(type="array", items=dict(type="string"), minItems=3)}
 FORCED = dict(
     num_speculative_tokens=3,
     rejection_sample_method="synthetic",
@@ -78,13 +81,18 @@ def timed(llm: LLM, generate: Callable) -> Run:
 
 def tasks(args: argparse.Namespace, start: Callable[[dict], LLM]) -> None:
     params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens, seed=0)
-    chats, runs = [[{"role": "user", "content": prompt}] for prompt in TASKS.values()], []
+    chats, runs = [], []
+    for task, prompt in TASKS.items():
+        schema = StructuredOutputsParams(json=SCHEMAS[task]) if task in SCHEMAS else None
+        chats.append(
+            ([{"role": "user", "content": prompt}], replace(params, structured_outputs=schema))
+        )
     for config in (PLAIN, args.speculative_config):
         with start(config) as llm:
             if args.always and (limits := llm._client.core.limits.drafts):
                 llm._client.core._scheduler.choose_drafts = partial(max, limits.lengths)
-            llm.chat([{"role": "user", "content": "Hello"}], params, use_tqdm=False)
-            runs.append([timed(llm, partial(llm.chat, chat, params)) for chat in chats])
+            llm.chat([{"role": "user", "content": "Hello"}], chats[-1][1], use_tqdm=False)
+            runs.append([timed(llm, partial(llm.chat, *chat)) for chat in chats])
     print(f"{'task':12}tokens  proposed  accepted  tokens a step  plain tok/s  speed-up  same")
     for task, plain, run in zip(TASKS, *runs, strict=True):
         a_step = run.tokens / max(run.tokens - run.accepted, 1)

@@ -32,7 +32,8 @@ def draft_at_will(monkeypatch, stops=1, shorter=1):
     """The policy would stop: on tiny models no drafter with weights pays."""
     rng = random.Random(0)
 
-    def choose(self, sequences, context_tokens, tokens_run):
+    def choose(self, sequences, context_tokens, tokens_run, masked):
+        self.with_masks = rng.random() * 8 >= stops
         fitting = [n for n, by_size in self._step_costs.items() if n and sequences < len(by_size)]
         return rng.choice([0] * stops + fitting * shorter + fitting[-1:] * 3 or [0])
 

@@ -52,6 +52,9 @@ class Runners:
     def forward(self, plan):
         self.ranks.each(lambda group: self.all[group.rank].forward(plan))
 
+    def wait_for_drafts(self):
+        return self.all[0].wait_for_drafts()
+
     def sample(self, masks):
         first, *rest = self.ranks.each(lambda group: self.all[group.rank].sample(masks).wait())
         assert all((result.token_ids == first.token_ids).all() for result in rest)

@@ -120,11 +120,14 @@ class SimulatedRunner:
             self.written.add(slot)
             self.slots[slot] = group, state
 
+    def wait_for_drafts(self):
+        raise AssertionError("masks need no wait in a step without drafts")
+
     def sample(self, masks):
         plan, allowed = self.plans[-1], {}
         if masks is not None:
             bits = np.unpackbits(masks.bits.view(np.uint8), axis=1, bitorder="little")
-            allowed = dict(zip(masks.entries.tolist(), map(np.flatnonzero, bits), strict=True))
+            allowed = dict(zip(masks.cells.tolist(), map(np.flatnonzero, bits), strict=True))
         shape = len(plan.rows), 1 + max(span[3] for span in self.spans)
         sampled, contexts, prompt_scores = np.full(shape, NO_TOKEN), np.zeros(shape, object), {}
         for entry, (row, start, end, drafts) in enumerate(self.spans):

@@ -9,16 +9,16 @@ from tokenjet.core.step import NO_TOKEN, REJECTED, DraftLimits, StepCosts
 from tokenjet.scheduler.drafts import DraftPolicy
 
 STEPS = {0: (5.2, 5.6, 6.4, 8), 1: (5.7, 6.8, 8.5, 14), 3: (6.5, 9.5, 15, 30)}
-HEAD = StepCosts((1, 64, 128, 256), STEPS, 4e-5, 1e-6)
+HEAD = StepCosts((1, 64, 128, 256), STEPS, 4e-5, 1e-6, mask_wait=0.8, draft_mask=0.085)
 SLOW = {drafts: tuple(cost + drafts * 1.5 for cost in costs) for drafts, costs in STEPS.items()}
 MODEL = replace(HEAD, steps=SLOW, catch_up=6, missed_token=0.01)
 
 
-def choices(policy, rates, sequences, steps=400):
+def choices(policy, rates, sequences, steps=400, masked=0):
     """Draft j stands in `rates[j]` of the steps."""
     rng, made = np.random.default_rng(0), []
     for step in range(steps):
-        made.append(drafts := policy.choose(sequences, 500 * sequences, step * sequences))
+        made.append(drafts := policy.choose(sequences, 500 * sequences, step * sequences, masked))
         if drafts:
             policy.begin()
             stands = rng.random((sequences, 1)) < [1, *rates[:drafts]]
@@ -68,6 +68,15 @@ def test_load_stops_drafts_that_pay_for_one_user():
     assert choices(policy_for(), (0.4, 0.2, 0.1), 1)[-100:].count(0) < 10
     assert choices(policy_for(), (0.3, 0.2, 0.1), 256)[-100:].count(0) > 95
     assert set(choices(policy_for(), (1, 1, 1), 257)) == {0}
+
+
+@pytest.mark.parametrize(
+    ("sequences", "masked", "drafts", "with_masks"),
+    [(1, 1, 3, True), (8, 8, 3, True), (64, 1, 3, False), (128, 127, 0, True)],
+)
+def test_masked_rows_get_drafts_if_those_pay_for_the_wait(sequences, masked, drafts, with_masks):
+    made = choices(policy := policy_for(), (0.8, 0.6, 0.4), sequences, masked=masked)
+    assert made.count(drafts) > 380 and policy.with_masks == with_masks
 
 
 def test_only_what_was_proposed_is_counted():

@@ -42,6 +42,9 @@ class StepCosts:
     # Before drafts start again, for a drafter that rests without them: once, and for each token.
     catch_up: float = 0
     missed_token: float = 0
+    # While the host makes masks for drafts, the device waits: once, and for each mask.
+    mask_wait: float = 0
+    draft_mask: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,9 +142,9 @@ class StepPlan:
 
 @dataclass(frozen=True, slots=True)
 class TokenMasks:
-    """The tokens that constrained entries may sample."""
+    """The tokens that constrained entries may sample. A draft stands only if a mask follows it."""
 
-    entries: Ints  # [n] indices into the plan
+    cells: Ints  # [n]: entry · (1 + num_drafts) + the drafts before that position
     bits: Ints  # [n, ceil(vocab_size / 32)]; bit t % 32 of word t // 32 allows token t
 
 

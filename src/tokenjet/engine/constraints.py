@@ -1,13 +1,14 @@
 """Grammars and token filters in the step loop. Each masks its request's logits."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenjet.core.errors import RequestError
 from tokenjet.core.messages import Finished, Request, StepUpdate
-from tokenjet.core.step import TokenMasks
+from tokenjet.core.step import Ints, StepPlan, TokenMasks
 from tokenjet.engine.grammar_budget import GrammarBudget
 from tokenjet.engine.token_filter import TokenFilter
 from tokenjet.text import GrammarCompiler, Matcher
@@ -17,6 +18,17 @@ _COMPILE_THREADS = 4
 _IDLE_WAIT_SECONDS = 0.005  # short, since a new request may arrive meanwhile
 
 
+class _Followers(NamedTuple):
+    """What follows each constrained answer, by request id."""
+
+    matchers: dict[int, Matcher]
+    filters: dict[int, TokenFilter]
+
+
+def _joined(parts: list[Ints]) -> Ints:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 class Constraints:
     """A constrained request waits here for its grammar, while the others go on."""
 
@@ -24,6 +36,7 @@ class Constraints:
         self.matchers: dict[int, Matcher] = {}  # by request id
         self.filters: dict[int, TokenFilter] = {}  # of other requests
         self.compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
+        self._own = _Followers(self.matchers, self.filters)
         self._compiler = compiler
         self._budget = GrammarBudget()
         self._threads = ThreadPoolExecutor(_COMPILE_THREADS, "tokenjet-grammar")
@@ -81,19 +94,13 @@ class Constraints:
 
     def advance(self, update: StepUpdate) -> list[int]:
         """Follows an update's tokens. Fails, in it, the requests whose ids it returns."""
-        compiler, matchers, budget = self._compiler, self.matchers, self._budget
         sampled: dict[int, list[int]] = {}
         for id_, token in zip(update.request_ids, update.token_ids, strict=True):
-            if id_ in matchers:
+            if id_ in self.matchers or id_ in self.filters:
                 sampled.setdefault(id_, []).append(token)
-            elif id_ in self.filters:
-                self.filters[id_].advance([token])
-        broken: list[int] = []
-        for ids in budget.batches(list(sampled)):
-            assert compiler is not None
-            fine = compiler.advance([matchers[id_] for id_ in ids], [sampled[id_] for id_ in ids])
-            broken += (id_ for id_, ok in zip(ids, fine, strict=True) if not ok)
-        errors = budget.charge(list(sampled)) | {id_: str(matchers[id_].error) for id_ in broken}
+        broken = self._follow(self._own, sampled)
+        errors = self._budget.charge(list(sampled))
+        errors |= {id_: str(self.matchers[id_].error) for id_ in broken}
         if errors:
             update.finished = [f for f in update.finished if f.id not in errors]
             update.finished += [
@@ -103,20 +110,70 @@ class Constraints:
             self.drop(finished.id)
         return list(errors)
 
-    def masks(self, entries: dict[int, int]) -> TokenMasks | None:
-        """For entries of a plan, by request id. Requests that have ended since need none."""
-        compiler, matchers = self._compiler, self.matchers
-        filtered = [id_ for id_ in entries if id_ in self.filters]
-        order = [entries[id_] for id_ in filtered]
-        parts = [self.filters[id_].mask() for id_ in filtered]
-        for ids in self._budget.batches([id_ for id_ in entries if id_ in matchers]):
-            assert compiler is not None
-            parts.append(compiler.masks([matchers[id_] for id_ in ids]))
-            order += [entries[id_] for id_ in ids]
-        if not parts:
+    def masks(
+        self, entries: dict[int, int], plan: StepPlan, wait_for_drafts: Callable[[], Ints]
+    ) -> TokenMasks | None:
+        """For entries of a plan, by request id. Requests that have ended since need none.
+
+        Each draft that its own mask allows gets one for the position after it.
+        """
+        ids, bits = self._fill(self._own, entries)
+        if not ids:
             return None
-        bits = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return TokenMasks(np.array(order, np.int32), bits)
+        columns = 1 + plan.num_drafts
+        cells, parts = [entries[id_] * columns for id_ in ids], [bits]
+        ahead = self._copy_drafted(entries, plan) if plan.num_drafts else _Followers({}, {})
+        if ahead.matchers or ahead.filters:
+            drafts = wait_for_drafts()
+            for column in range(1, columns):
+                allowed = {
+                    id_: [token]
+                    for id_, mask in zip(ids, bits, strict=True)
+                    if (id_ in ahead.matchers or id_ in ahead.filters)
+                    and (token := drafts.item(entries[id_], column - 1)) >= 0
+                    and mask.item(token >> 5) >> (token & 31) & 1
+                }
+                for id_ in self._follow(ahead, allowed):
+                    del allowed[id_]
+                ids, bits = self._fill(ahead, allowed)
+                if not ids:
+                    break
+                cells += [entries[id_] * columns + column for id_ in ids]
+                parts.append(bits)
+        return TokenMasks(np.array(cells, np.int32), _joined(parts))
+
+    def _copy_drafted(self, entries: dict[int, int], plan: StepPlan) -> _Followers:
+        """Of the requests that have drafts. A slow grammar gets no more masks than it must have."""
+        decoding, budget = len(plan.rows) - plan.num_chunks, self._budget
+        drafted = [id_ for id_, i in entries.items() if i < decoding and plan.counts.item(i) > 1]
+        copies = _Followers({}, {i: self.filters[i].copy() for i in drafted if i in self.filters})
+        for ids in budget.batches(
+            [i for i in drafted if i in self.matchers and not budget.is_slow(i)]
+        ):
+            copies.matchers.update((id_, self.matchers[id_].copy()) for id_ in ids)
+        return copies
+
+    def _follow(self, followers: _Followers, tokens: dict[int, list[int]]) -> list[int]:
+        """Gives requests their tokens. Returns those whose grammar has failed."""
+        (matchers, filters), broken = followers, list[int]()
+        for id_ in filters.keys() & tokens:
+            filters[id_].advance(tokens[id_])
+        for ids in self._budget.batches([id_ for id_ in tokens if id_ in matchers]):
+            assert self._compiler is not None
+            fine = self._compiler.advance([matchers[i] for i in ids], [tokens[i] for i in ids])
+            broken += (id_ for id_, ok in zip(ids, fine, strict=True) if not ok)
+        return broken
+
+    def _fill(self, followers: _Followers, wanted: Collection[int]) -> tuple[list[int], Ints]:
+        """The ids of those that have a mask, and the masks in that order."""
+        matchers, filters = followers
+        order = [id_ for id_ in wanted if id_ in filters]
+        parts = [filters[id_].mask() for id_ in order]
+        for ids in self._budget.batches([id_ for id_ in wanted if id_ in matchers]):
+            assert self._compiler is not None
+            parts.append(self._compiler.masks([matchers[id_] for id_ in ids]))
+            order += ids
+        return order, _joined(parts or [np.zeros((0, 0), np.int32)])
 
     def clear(self) -> None:
         for request_id in [*self.compiling, *self.masked]:

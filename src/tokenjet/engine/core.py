@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tokenjet.core.messages import Finished, Request, StepUpdate
-from tokenjet.core.step import Limits, StepPlan, StepResult, TokenMasks
+from tokenjet.core.step import Ints, Limits, StepPlan, StepResult, TokenMasks
 from tokenjet.core.training import NewWeights, Readiness
 from tokenjet.engine.constraints import Constraints
 from tokenjet.engine.token_filter import TokenFilter
@@ -45,6 +45,7 @@ class Runner(Protocol):
     @property
     def trainer(self) -> Trainer: ...
     def forward(self, plan: StepPlan) -> None: ...
+    def wait_for_drafts(self) -> Ints: ...
     def sample(self, masks: TokenMasks | None) -> PendingStep: ...
     def close(self) -> None: ...
 
@@ -80,7 +81,7 @@ class EngineCore:
             if entries := self._scheduler.sampling_entries(step, self._constraints.masked):
                 # A mask depends on the last token, so wait for it now, behind the forward pass.
                 update = update or self._land()
-                masks = self._constraints.masks(entries)
+                masks = self._constraints.masks(entries, step.plan, self._runner.wait_for_drafts)
             self._in_flight.append((step, self._runner.sample(masks)))
         update = update or self._land()
         update.finished += refused + self._aborted
@@ -90,7 +91,7 @@ class EngineCore:
 
     def _land(self) -> StepUpdate:
         step, pending = self._in_flight[0]
-        result = pending.wait()  # the loop's only wait for the device
+        result = pending.wait()
         del self._in_flight[0]
         update = self._scheduler.update(step, result)
         if self._constraints.masked:

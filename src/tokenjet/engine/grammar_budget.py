@@ -79,6 +79,9 @@ class GrammarBudget:
                 self._slow.pop(id_, None)
         return errors
 
+    def is_slow(self, request_id: int) -> bool:
+        return request_id in self._slow
+
     def forget(self, request_id: int) -> None:
         self._slow.pop(request_id, None)
         self._spent.pop(request_id, None)

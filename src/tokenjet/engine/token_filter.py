@@ -1,6 +1,6 @@
 """`allowed_token_ids` and `bad_words`, as a mask on the logits."""
 
-from collections import deque
+import copy
 from collections.abc import Iterable
 
 import numpy as np
@@ -21,15 +21,18 @@ class TokenFilter:
         allowed[self._last_tokens.pop((), [])] = False
         self._bits = np.packbits(allowed, bitorder="little")
         self._lengths = {len(before) for before in self._last_tokens}
-        self._recent: deque[int] = deque(maxlen=max(self._lengths, default=0))
+        self._recent: tuple[int, ...] = ()
+
+    def copy(self) -> "TokenFilter":
+        return copy.copy(self)
 
     def advance(self, token_ids: Iterable[int]) -> None:
-        self._recent.extend(token_ids)
+        self._recent = (*self._recent, *token_ids)[-max(self._lengths, default=1) :]
 
     def mask(self) -> Ints:
         """`[1, words]`, as in `TokenMasks`."""
-        bits, recent = self._bits.copy(), tuple(self._recent)
+        bits = self._bits.copy()
         for length in self._lengths:
-            for token in self._last_tokens.get(recent[-length:], ()):
+            for token in self._last_tokens.get(self._recent[-length:], ()):
                 bits[token // 8] &= 0xFF ^ (1 << token % 8)
         return bits.view(np.int32)[None]

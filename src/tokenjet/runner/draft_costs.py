@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # Beside prompts, drafts for more sequences cost about what they save, and these have graphs.
 _MIXED_SEQUENCES, _MIXED_TOKENS = 32, 2048
+# What an H100 reads in 0.8 ms of sampling, planning and launching, and in a mask's 85 us.
+_MASK_WAIT_BYTES, _MASK_BYTES = 2400 << 20, 256 << 20
 _TIMED_STEPS = 3
 _NOISE = 0.1  # timings that differ by less are taken for the same
 
@@ -81,6 +83,8 @@ def draft_limits(speculator: Speculator, model: Decoder, layout: CacheLayout) ->
         drafted_context_token=own_pages * page_bytes,
         catch_up=own.cost(1, on_gpu) * drafter.rests,
         missed_token=own.cost(most_tokens, on_gpu) / most_tokens * drafter.rests,
+        mask_wait=_MASK_WAIT_BYTES * on_gpu,
+        draft_mask=_MASK_BYTES if on_gpu else 1 << 20,
     )
     mixed = min(largest[-1], _MIXED_SEQUENCES), min(setup.max_tokens, _MIXED_TOKENS)
     follows = drafter.mixers and not drafter.rests  # which takes some time of every step already

@@ -1,6 +1,7 @@
 """A step with drafts: propose, sample every position with its own noise, and keep what agrees."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,7 +43,7 @@ class Speculator:
             (update_width(x.key_heads, x.heads, x.head_size) for x in self._recurrent), default=0
         )
         self.most_tokens = min(setup.max_tokens, _MOST_TOKENS // (2 if self._recurrent else 1))
-        logits = 2 * model.spec.vocab_size * setup.dtype.itemsize  # with a copy
+        logits = model.spec.vocab_size * (setup.dtype.itemsize + 4)  # with a copy in float32
         updates = 4 * len(self._recurrent) * self._update_width
         self.step_bytes = self.most_tokens * (logits + updates)  # beyond what a plain step takes
         if config.synthetic_acceptance_rates is not None:
@@ -79,31 +80,37 @@ class Speculator:
     def verify_deferred(
         self, view: StepView, plan: StepPlan, step: StepOutput, masks: TokenMasks | None
     ) -> None:
-        """Sample the deferred rows a column at a time, as each token changes the penalties."""
-        sampler, count = view.sampler, len(plan.rows)
-        if (skipped := sampler.skips(plan)).any():  # the graph has left these unaccepted too
-            rows = to_device(np.where(skipped, plan.rows, -1), step.tokens.device)
+        """Sample and accept the rows that the graph has left out."""
+        sampler = view.sampler
+        if (adjustments := sampler.defer(plan, masks)) is not None:
+            assert step.verified is not None
+            rows = adjustments.rows.view(len(plan.rows), -1)
+            tokens, lengths = (x[: rows.numel()].view_as(rows) for x in (step.tokens, step.lengths))
+            if masks is not None:  # a draft without a mask behind it counts as none
+                lengths[:, 1:].masked_fill_(rows[:, 1:] < 0, 0)
+            rows = rows.where(lengths > 0, -1)
+            turns: Iterable[Tensor] = (rows.flatten(),)
+            if sampler.penalizes(plan) and self._rates is None:  # forced drafts need every cell
+                turns = _by_column(rows, step.verified.token_ids[: len(rows)], tokens)
+            sampler.sample_adjusted(adjustments, step.logits, step.lengths, step.tokens, turns)
+        if (deferred := sampler.defers(plan)).any():  # with chunks that stop short of their end
+            rows = to_device(np.where(deferred, plan.rows, -1), step.tokens.device)
             self.accept(view, step, rows, None)
-        if (adjustments := sampler.defer(plan, masks)) is None:
-            return
-        assert step.verified is not None
-        token_ids, rows = step.verified.token_ids, adjustments.rows
-        by_token = step.logits, step.tokens, step.lengths
-        logits, tokens, lengths = (x.unflatten(0, token_ids.shape)[:count] for x in by_token)
-        decodes = (plan.counts * sampler.defers(plan))[: count - plan.num_chunks]
-        for column in range(decodes.max(initial=1)):
-            if column:
-                stands = token_ids[:count, column] == tokens[:, column - 1]
-                rows = rows.where(stands & (lengths[:, column] > 0), -1)
-            # Copies, each on a 16-byte boundary, or kernels would be compiled twice.
-            own = [torch.cat([x[:, column]]) for x in (logits, lengths, tokens)]
-            sampler.sample_adjusted(adjustments._replace(rows=rows), *own)
-            tokens[:, column] = own[-1]
-        self.accept(view, step, adjustments.rows, None)
 
     def warm_up(self, view: StepView, step: StepOutput) -> None:
         """Launch `verify_deferred`'s own forms of kernels, on no row."""
         self.accept(view, step, step.tokens.new_full((1,), -1), None)
+
+
+def _by_column(rows: Tensor, token_ids: Tensor, sampled: Tensor) -> Iterator[Tensor]:
+    """The rows of one column at a time, as far as drafts stand: each token moves the penalties."""
+    stands = rows[:, 0] >= 0
+    for column in range(rows.shape[1]):
+        if column:
+            stands &= token_ids[:, column] == sampled[:, column - 1]
+        turn = torch.full_like(rows, -1)
+        turn[:, column] = rows[:, column].where(stands, -1)
+        yield turn.flatten()
 
 
 @dataclass(frozen=True, slots=True)

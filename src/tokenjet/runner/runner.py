@@ -51,7 +51,7 @@ class PendingStep:
     pooled: Tensor | None = None
 
     def wait(self) -> StepResult:
-        """Block until the step has run. This is the step loop's only wait."""
+        """Block until the step has run."""
         if self.done is not None:
             self.done.synchronize()
         return StepResult(
@@ -135,6 +135,12 @@ class ModelRunner:
                 output = self.run(key, keep_hidden=bool(scored))
             scores = {entry: self._score_prompt(plan, entry, output.hidden) for entry in scored}
         self._forwarded = plan, output, scores
+
+    def wait_for_drafts(self) -> Ints:
+        """Those of the step that was forwarded, by decode; -1 for none. It waits for that step."""
+        verified = self._forwarded and self._forwarded[1].verified
+        assert verified is not None, "it follows forward(), of a plan with drafts"
+        return verified.token_ids.cpu().numpy()[:, 1:]
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         """Sample the rows that the step left out, and start to copy all tokens to the host."""

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,9 +28,9 @@ _NO_BIASES = np.zeros((0, 3), np.int32)
 
 
 class Adjustments(NamedTuple):
-    """For a step's deferred entries, on the device, as `adjust_logits` takes them."""
+    """By entry and column of a step, on the device, as `adjust_logits` takes them."""
 
-    rows: Tensor  # -1 for the other entries
+    rows: Tensor  # -1 for those that are not to be sampled
     places: Tensor
     masks: Tensor
     biases: Tensor | None = None
@@ -45,14 +46,14 @@ class Sampler:
     def __init__(self, state: Tensor, vocab_size: int, logprobs_mode: str = "raw_logprobs") -> None:
         self._processes = logprobs_mode.startswith("processed")
         self._normalizes = logprobs_mode.endswith("logprobs")
-        self._adjusted: list[tuple[Tensor, Tensor]] = []  # this step's rows and logits, by column
+        self._adjusted: Tensor | None = None  # this step's logits, if it processes
         self.last_tokens, self._seeds, self.deferred = state[:, 0], state[:, 5:7], state[:, 7]
         self._settings = state[:, 1:5].view(torch.float32)
         self._penalties = state[:, 8:11].view(torch.float32)
         self._vocab_size, self._uploader = vocab_size, Uploader(state.device)
         self._no_masks = np.zeros((0, -(-vocab_size // 32)), np.int32)
         self._biases = [_NO_BIASES] * len(state)
-        self._is_deferred, self._is_adjusted = np.zeros((2, len(state)), bool)
+        self._is_deferred, self._is_penalized = np.zeros((2, len(state)), bool)
         self._bias_counts = np.zeros(len(state), np.int32)
         self._alternatives = np.full(len(state), -1, np.int32)
 
@@ -73,10 +74,10 @@ class Sampler:
             self._seen[row] = to_device(seen.astype(np.int16), self.last_tokens.device)
         self._biases[row] = biases = _pack_biases(admission, self._vocab_size)
         self._bias_counts[row] = len(biases)
-        self._is_adjusted[row] = adjusted = penalized or len(biases) > 0
+        self._is_penalized[row] = penalized
         self._alternatives[row] = -1 if params.logprobs is None else params.logprobs
 
-        self._is_deferred[row] = deferred = adjusted or admission.masked
+        self._is_deferred[row] = deferred = penalized or len(biases) > 0 or admission.masked
         top_k = params.top_k if params.top_k < self._vocab_size else 0
         settings = params.temperature, params.min_p, top_k, params.top_p
         return _ROW.pack(*settings, admission.seed, deferred, *penalties)
@@ -103,37 +104,59 @@ class Sampler:
     ) -> None:
         """Fill in the deferred entries of `tokens`."""
         if (adjustments := self.defer(plan, masks)) is not None:
-            self.sample_adjusted(adjustments, logits, lengths, tokens)
+            self.sample_adjusted(adjustments, logits, lengths, tokens, (adjustments.rows,))
 
     def defers(self, plan: StepPlan) -> NDArray[np.bool_]:
-        return self._is_deferred.take(plan.rows) & plan.samples
+        return self._is_deferred.take(plan.rows)
 
-    def skips(self, plan: StepPlan) -> NDArray[np.bool_]:
-        """The deferred entries that stop short of their prompt's end, which nothing samples."""
-        return self._is_deferred.take(plan.rows) & ~plan.samples
+    def penalizes(self, plan: StepPlan) -> bool:
+        return bool(self._is_penalized.take(plan.rows).any())
 
     def defer(self, plan: StepPlan, masks: TokenMasks | None) -> Adjustments | None:
-        """Upload what the deferred entries need, if there are any. Call it once a step."""
-        self._adjusted.clear()
-        if not np.count_nonzero(wanted := self.defers(plan)):
+        """Upload what the deferred entries need, if any sample. Call it once a step."""
+        self._adjusted = None
+        if not np.count_nonzero(wanted := self.defers(plan) & plan.samples):
             return None
-        places, biases = np.full((len(wanted), 3), -1, np.int32), None
+        columns, own = 1 + plan.num_drafts, plan.rows[wanted]
+        places, biases = np.full((len(wanted), columns, 3), -1, np.int32), None
+        rows = np.where(wanted, plan.rows, -1)[:, None].repeat(columns, 1)
         if masks is not None:
-            places[masks.entries, 0] = np.arange(len(masks.entries))
-        if self._is_adjusted[rows := plan.rows[wanted]].any():
-            counts = self._bias_counts[rows]
-            places[wanted, 2] = ends = counts.cumsum()
-            places[wanted, 1] = ends - counts
-            biases = np.concatenate([_NO_BIASES, *(self._biases[row] for row in rows[counts > 0])])
+            places.reshape(-1, 3)[masks.cells, 0] = np.arange(len(masks.cells))
+            if plan.num_drafts:
+                rows[:, 1:][(places[:, :1, 0] >= 0) & (places[:, 1:, 0] < 0)] = -1
+        if (counts := self._bias_counts[own]).any() or self._is_penalized[own].any():
+            places[wanted, :, 2] = ends = counts.cumsum()[:, None]
+            places[wanted, :, 1] = ends - counts[:, None]
+            biases = np.concatenate([_NO_BIASES, *(self._biases[row] for row in own[counts > 0])])
         bits = self._no_masks if masks is None else masks.bits
-        return self._send(np.where(wanted, plan.rows, -1), places, bits, biases)
+        return self._send(rows.ravel(), places.reshape(-1, 3), bits, biases)
+
+    def sample_adjusted(
+        self,
+        adjustments: Adjustments,
+        logits: Tensor,
+        lengths: Tensor,
+        tokens: Tensor,
+        turns: Iterable[Tensor],
+    ) -> None:
+        """Each of `turns` is `adjustments.rows` for the cells to sample next, and else -1."""
+        count, (_, places, masks, biases) = len(adjustments.rows), adjustments
+        if self._processes:
+            out = self._adjusted = logits[:count].to(torch.float32, copy=True)
+        else:  # a mask alone rounds nothing, so it needs no float32, which is twice the bytes
+            dtype = logits.dtype if biases is None and not is_invariant() else torch.float32
+            out = logits.new_empty((count, self._vocab_size), dtype=dtype)
+        seen = None if biases is None else self._seen
+        for rows in turns:
+            adjust_logits(logits, out, rows, lengths, places, masks, biases, self._penalties, seen)
+            self._sample(out, rows, lengths, tokens, None, seen)
 
     def warm_up(self, logits: Tensor, lengths: Tensor, tokens: Tensor) -> None:
         """Launch the kernels that run outside graphs, in all their forms, on no row."""
         places = np.full((1, 3), -1, np.int32)
         for biases in (None, _NO_BIASES):
             nobody = self._send(places[:, 0], places, self._no_masks, biases)
-            self.sample_adjusted(nobody, logits, lengths, tokens)
+            self.sample_adjusted(nobody, logits, lengths, tokens, (nobody.rows,))
         if self._processes:
             find_cutoffs(logits[:1].float(), nobody.rows, self._settings, None, True)
         del self._seen  # until a request needs it
@@ -150,12 +173,9 @@ class Sampler:
 
     def _processed(self, plan: StepPlan, logits: Tensor, tokens: Tensor) -> Tensor:
         """The logits as `tokens` were sampled from them: adjusted, filtered and scaled."""
-        logits, columns = logits.to(torch.float32, copy=True), 1 + plan.num_drafts
-        while self._adjusted:
-            rows, adjusted = self._adjusted.pop()
-            column = logits[len(self._adjusted) :: columns]
-            column.copy_(adjusted.where(rows[:, None] >= 0, column))
-        live = np.arange(columns) < plan.counts[:, None]
+        adjusted, self._adjusted = self._adjusted, None
+        logits = logits.to(torch.float32, copy=True) if adjusted is None else adjusted
+        live = np.arange(1 + plan.num_drafts) < plan.counts[:, None]
         rows = to_device(np.where(live, plan.rows[:, None], -1).ravel(), logits.device)
         cutoffs = find_cutoffs(logits, rows, self._settings, None, True)[:, None]
         # In float32 a top_p's sum may round otherwise, which must not rule the token out.
@@ -163,19 +183,6 @@ class Sampler:
         temperatures = self._settings[:, :1].index_select(0, rows.clamp(min=0))
         logits.masked_fill_(logits < cutoffs, -math.inf)
         return logits.div_(temperatures.masked_fill(temperatures == 0, 1))
-
-    def sample_adjusted(
-        self, adjustments: Adjustments, logits: Tensor, lengths: Tensor, tokens: Tensor
-    ) -> None:
-        rows, places, masks, biases = adjustments
-        # A mask alone rounds nothing, so it needs no float32, which is twice the bytes.
-        dtype = logits.dtype if biases is None and not is_invariant() else torch.float32
-        seen = None if biases is None else self._seen
-        out = logits.new_empty((len(rows), self._vocab_size), dtype=dtype)
-        adjust_logits(logits, out, rows, lengths, places, masks, biases, self._penalties, seen)
-        self._sample(out, rows, lengths, tokens, None, seen)
-        if self._processes:
-            self._adjusted.append((rows, out))
 
     def _send(self, rows: Ints, places: Ints, bits: Ints, biases: Ints | None) -> Adjustments:
         added = () if biases is None else (biases,)

@@ -1,5 +1,7 @@
 """How many drafts a step should verify: the number that gives the most tokens for its cost."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tokenjet.core.step import NO_TOKEN, DraftLimits, Ints
@@ -9,6 +11,13 @@ _LONGEST_MEMORY = 32  # in steps: so a probe counts for much, and not for all
 _TRACE = 0.01  # of a success, so that a position that is never reached has a rate
 _LEAST_GAIN = 1.02  # that drafts must promise
 _PAYBACK_STEPS = 64  # within which a drafter must make up for catching up
+
+
+class _Option(NamedTuple):
+    drafts: int
+    with_masks: bool
+    share: float  # of the sequences, that get them
+    cost: float
 
 
 class DraftPolicy:
@@ -25,6 +34,7 @@ class DraftPolicy:
         }
         self.num_drafts = self.num_draft_tokens = self._steps = self._tokens_run = 0
         self.accepted = [0] * most  # by position, since the start
+        self.with_masks = True  # masked rows get the drafts too, though the device waits for that
         self.forget()
 
     def forget(self) -> None:
@@ -33,39 +43,43 @@ class DraftPolicy:
         # By position, fading: the entries in which all before it stood, and those where it did too.
         self._chances, self._successes = [1.0] * most, [1.0] * most
         self._seen_at = [self._steps] * most
-        self._tokens_a_step = [1.0 + drafts for drafts in range(most + 1)]  # by number of drafts
+        self._gains = [float(drafts) for drafts in range(most + 1)]  # in tokens, by their number
         self._savings, self._probing = 0.0, False
         self._began_at, self._tokens_followed = self._steps, self._tokens_run  # the last drafts
 
-    def choose(self, sequences: int, context_tokens: int, tokens_run: int) -> int:
+    def choose(self, sequences: int, context_tokens: int, tokens_run: int, masked: int) -> int:
         """For a step of so many decodes, which read so many cached tokens in all.
 
-        `tokens_run` counts all that the engine has run.
+        `tokens_run` counts all that the engine has run. It also settles `with_masks`.
         """
         self._steps, self._tokens_run, known = self._steps + 1, tokens_run, self._costs
-        costs = {
-            drafts: by_size.item(sequences)
-            + context_tokens * (known.context_token + drafts * known.drafted_context_token)
-            for drafts, by_size in self._step_costs.items()
-            if sequences < len(by_size)
-        }
-        if len(costs) < 2:
-            return 0
         missed = min(tokens_run - self._tokens_followed, context_tokens)
-        catch_up = (known.catch_up + missed * known.missed_token) * (
-            self._steps > self._began_at + 1
-        )
-        charged = {
-            drafts: (cost + catch_up / _PAYBACK_STEPS) * _LEAST_GAIN if drafts else cost
-            for drafts, cost in costs.items()
-        }
-        best = max(charged, key=lambda drafts: self._tokens_a_step[drafts] / charged[drafts])
-        hoped = max(charged, key=lambda drafts: (1 + drafts) / charged[drafts])
+        resumes = self._steps > self._began_at + 1
+        catch_up = (known.catch_up + missed * known.missed_token) * resumes
+        plain = self._step_costs[0]
+        if sequences >= len(plain):
+            return 0
+        plain_cost = plain.item(sequences) + context_tokens * known.context_token
+        options = [_Option(0, True, 0, plain_cost)]
+        for drafts, by_size in self._step_costs.items():
+            if drafts and sequences < len(by_size):
+                per_token = known.context_token + drafts * known.drafted_context_token
+                cost = by_size.item(sequences) + context_tokens * per_token
+                cost += catch_up / _PAYBACK_STEPS
+                if masked:
+                    options.append(
+                        _Option(drafts, False, 1 - masked / sequences, cost * _LEAST_GAIN)
+                    )
+                    cost += known.mask_wait + masked * drafts * known.draft_mask
+                options.append(_Option(drafts, True, 1, cost * _LEAST_GAIN))
+        best = max(options, key=lambda x: (1 + x.share * self._gains[x.drafts]) / x.cost)
+        hoped = max(options, key=lambda x: (1 + x.share * x.drafts) / x.cost)
         self._probing = False
         if hoped > best:
-            self._savings += self._probe_share * costs[best]
-            self._probing = self._savings >= charged[hoped] - charged[best] + catch_up
-        return hoped if self._probing else best
+            self._savings += self._probe_share * best.cost
+            self._probing = self._savings >= hoped.cost - best.cost + catch_up
+        drafts, self.with_masks, *_ = hoped if self._probing else best
+        return drafts
 
     def begin(self) -> None:
         """The step has got the drafts that were chosen."""
@@ -74,7 +88,7 @@ class DraftPolicy:
             self._savings = 0
 
     def record(self, token_ids: Ints) -> None:
-        """Take the decodes' results of a step with drafts."""
+        """Take the results of the entries that had room for drafts."""
         proposed = (token_ids != NO_TOKEN).sum(0).tolist()[1:]
         self.num_drafts += proposed[0]
         self.num_draft_tokens += sum(proposed)
@@ -89,4 +103,4 @@ class DraftPolicy:
         for i, successes in enumerate(self._successes):
             reached *= (successes + _TRACE) / (self._chances[i] + _TRACE)
             gain += reached
-            self._tokens_a_step[1 + i] = 1 + gain
+            self._gains[1 + i] = gain

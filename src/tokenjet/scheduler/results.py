@@ -19,7 +19,6 @@ class Step:
     rows: Indices
     tickets: NDArray[np.int64]
     drafts: Indices | None = None  # by entry, if any has some
-    decodes: NDArray[np.bool_] | bool = True  # by entry: it is no chunk
 
 
 def record(state: Rows, step: Step, result: StepResult) -> tuple[StepUpdate, list[int]]:

@@ -76,11 +76,12 @@ class Scheduler:
     def choose_drafts(self) -> int:
         """The `num_drafts` that should give the next step the most tokens for its time."""
         state = self._rows
-        if self._drafts is None or state.num_masked == len(state.sequences):
+        if self._drafts is None or not state.sequences:
             return 0
         rows = state.running()
         tokens_run = self._prompt_tokens - self._hit_tokens + state.num_generated
-        return self._drafts.choose(len(rows), int(state.known[rows].sum()), tokens_run)
+        context_tokens = int(state.known[rows].sum())
+        return self._drafts.choose(len(rows), context_tokens, tokens_run, state.num_masked)
 
     def reset_cache(self) -> None:
         """Forgets all KV. The running requests will compute theirs again."""
@@ -106,9 +107,9 @@ class Scheduler:
     def schedule(self, num_drafts: int = 0, paused: Collection[int] = ()) -> Step | None:
         """Plans the next step, or returns None if nothing can run until a result comes back.
 
-        Each decode that has no mask gets room to verify `num_drafts` tokens, as far as the budget,
-        the step's prompts and its `max_tokens` allow. Requests whose ids are in `paused` keep their
-        rows, and sit it out.
+        Each decode gets room to verify `num_drafts` tokens, as far as the budget, the step's
+        prompts and its `max_tokens` allow. Requests whose ids are in `paused` keep their rows, and
+        sit it out.
         """
         self._pool.forget_evicted()
         self._publish_prefills()
@@ -127,9 +128,9 @@ class Scheduler:
     def update(self, step: Step, result: StepResult) -> StepUpdate:
         """Takes a step's tokens, and frees the rows of the requests that they end."""
         update, non_finite = record(self._rows, step, result)
-        if self._drafts and step.plan.num_drafts:
+        if self._drafts and step.drafts is not None:
             current = self._rows.tickets[step.rows] == step.tickets
-            self._drafts.record(result.token_ids.compress(current & step.decodes, 0))
+            self._drafts.record(result.token_ids.compress(current & (step.drafts > 0), 0))
         for finished in update.finished:
             self._release(self._rows.by_id[finished.id])
         for row in non_finite:
@@ -245,7 +246,7 @@ class Scheduler:
         same_rows = not admissions and len(rows) == len(state.sequences)
         steady = same_rows and not num_drafts and decodes.all() and not state.unverified.any()
         self._repeats = int((state.last[rows] - starts).min()) - 1 if steady else 0
-        return Step(plan, rows, state.tickets[rows], drafts, decodes)
+        return Step(plan, rows, state.tickets[rows], drafts)
 
     def _spread(self, row: int, counts: Indices, tokens: int) -> None:
         """Leaves the end of the last entry, if it is a chunk, to the next two steps or so.
@@ -303,7 +304,9 @@ class Scheduler:
             drafted = np.minimum(state.last[rows] - starts, most)
             if self._snapshots:
                 drafted = np.minimum(drafted, self._snapshots.most_tokens(starts, least))
-            counts = np.where(state.masked[rows] | (unread > 0), counts, drafted)
+            if self._drafts and not self._drafts.with_masks:
+                drafted[state.masked[rows]] = 1
+            counts = np.where(unread > 0, counts, drafted)
         ends = starts + counts
         missing = cache.missing(rows[:fit], ends[:fit])
         if (grows := np.count_nonzero(missing)) and missing.sum() > self._pool.num_free:

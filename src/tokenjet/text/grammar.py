@@ -42,6 +42,10 @@ class Matcher:
         self.state = state
         self.lexer = lexer  # the same for matchers that cannot work at the same time
 
+    def copy(self) -> Matcher:
+        """To try tokens on. Not every grammar can take tokens back, and none can an error."""
+        return Matcher(self.state.deep_copy(), self.lexer)
+
     @property
     def error(self) -> RequestError | None:
         """Set if the grammar proved too complex, or was given a token that it had not allowed.

@@ -16,7 +16,7 @@ import numpy as np
 
 from tokenjet.core.errors import RequestError
 from tokenjet.core.settings import EngineSettings
-from tokenjet.core.step import StepPlan, StepResult, TokenMasks
+from tokenjet.core.step import Ints, StepPlan, StepResult, TokenMasks
 from tokenjet.core.training import NewWeights, Readiness
 from tokenjet.engine.core import Adapters, PendingStep, Trainer
 from tokenjet.engine.ranks.messages import Forward, Invoke, Sample, checksum
@@ -59,6 +59,10 @@ class Leader:
             self._own.forward(plan)
             self._plan = plan
             self.team.commands_done += 1
+
+    def wait_for_drafts(self) -> Ints:
+        with self.team.step():
+            return self._own.wait_for_drafts()
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         with self.team.step():

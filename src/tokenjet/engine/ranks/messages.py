@@ -61,7 +61,7 @@ class Sample(msgspec.Struct, tag=True):
 
     @staticmethod
     def of(masks: TokenMasks | None) -> "Sample":
-        return Sample(None if masks is None else (_pack(masks.entries), _pack(masks.bits)))
+        return Sample(None if masks is None else (_pack(masks.cells), _pack(masks.bits)))
 
     def masks(self) -> TokenMasks | None:
         return None if self.arrays is None else TokenMasks(*map(_unpack, self.arrays))

@@ -79,9 +79,9 @@ def _adjust(
 ) -> None:
     i, first = tl.program_id(0), tl.program_id(1) * BLOCK
     token = first + tl.arange(0, BLOCK)
+    wait_for_inputs(PDL)  # the kernel ahead may have made `rows`, which those behind read at once
     let_next_start(PDL)
     row, mask = tl.load(rows + i), tl.load(places + 3 * i)
-    wait_for_inputs(PDL)
     if row >= 0:
         raw = tl.load(logits + i.to(tl.int64) * vocab + token, token < vocab, 0.0).to(tl.float32)
         x = raw
