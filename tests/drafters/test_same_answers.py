@@ -122,7 +122,10 @@ def test_two_ranks_change_no_token(tmp_path, monkeypatch, family, method):
 
 
 @pytest.mark.usefixtures("interpreted")
-def test_the_triton_kernels_verify_drafts_in_graphs(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "only_7", [dict(allowed_token_ids=[7]), dict(logit_bias={7: 50}, presence_penalty=1)]
+)
+def test_the_triton_kernels_verify_drafts_in_graphs(tmp_path, monkeypatch, only_7):
     draft_at_will(monkeypatch, stops=0)
     model = tiny.plain(tmp_path, num_hidden_layers=1)
     config = dict(method="ngram", prompt_lookup_min=1, num_speculative_tokens=2)
@@ -130,7 +133,7 @@ def test_the_triton_kernels_verify_drafts_in_graphs(tmp_path, monkeypatch):
         **CPU, max_num_seqs=1, max_num_batched_tokens=3, speculative_config=config
     ) as llm:
         keys = replays(with_graphs(llm, monkeypatch))
-        (output,) = tiny.generate(llm, [[7, 7]], 4, logit_bias={7: 50})
+        (output,) = tiny.generate(llm, [[7, 7]], 4, **only_7)
         assert stats_of(llm).accepted_by_position == (1, 1)
     assert output.outputs[0].token_ids == [7] * 4
     assert [key.drafts for key in keys] == [0, 2]
