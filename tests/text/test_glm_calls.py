@@ -75,6 +75,11 @@ def test_a_call_that_is_cut_off_is_not_complete(model, gap):
         assert any(each.complete for each in calls) == (end == len(tokens))
 
 
+def test_the_end_of_the_turn_closes_a_call_between_its_values(model, gap):
+    turn, text = forced(model, EDIT), "</think>" + call(gap, line=1).removesuffix("</tool_call>")
+    assert model.parse(turn, text)[2] == [("edit", '{"line": 1}')]
+
+
 def test_whatever_the_grammar_allows_parses_as_valid_calls(model):
     turn, rng = model.turn(tools=TOOLS, tool_choice="required"), random.Random(0)
     favourites = [model.eos, *model.encode("</think>")]

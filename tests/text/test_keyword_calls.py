@@ -74,7 +74,12 @@ def call(arguments, name="get"):
         ("<|channel>thought\nNow." + call("a:1"), ("", "Now.", [("get", '{"a": 1}')])),
         ("call:get{a:1}", ("", "", [("get", '{"a": 1}')])),
         (f"<|tool_call>call:get{{a:{Q}cut", ("", "", [("get", '{"a": "cut')])),
-        (call("a:1").replace("}", "") + call(""), ("", "", [("get", '{"a": '), ("get", "{}")])),
+        (call("a:[").replace("}", "") + call(""), ("", "", [("get", '{"a": ['), ("get", "{}")])),
+        (call("a:[1]").replace("}", "") + "So.", ("So.", "", [("get", '{"a": [1]}')])),
+        ("<|tool_call>:get{}<tool_call|>", ("", "", [("get", "{}")])),
+        (call(f"a:Oslo, [NO]{Q},b:5{Q}"), ("", "", [("get", '{"a": "Oslo, [NO]", "b": "5"}')])),
+        (call(f"a:bare,b:{Q}x{Q}"), ("", "", [("get", '{"a": "bare", "b": "x"}')])),
+        ("So.<|channel>thought\nHm.\n<channel|>" + call(""), ("So.", "Hm.", [("get", "{}")])),
         ("call: me", ("call: me", "", [])),
     ],
 )  # fmt: skip
@@ -87,7 +92,8 @@ def test_gemmas_template_may_open_the_thought_or_skip_it(models):
     model = models["gemma4"]
     begun = model.turn(chat_template_kwargs={"open_thought": True})
     assert model.parse(begun, "thought so<channel|>Yes.") == ("Yes.", "thought so", [])
-    assert model.parse(model.turn(reasoning_effort="none"), "Yes.") == ("Yes.", "", [])
+    for text in ("Yes.", "<|channel>thought\n<channel|>Yes."):
+        assert model.parse(model.turn(reasoning_effort="none"), text) == ("Yes.", "", [])
     assert model.tokenizer.added_token_id("<|tool_response>") in begun.params.stop_token_ids
 
 
@@ -102,6 +108,8 @@ def test_gemmas_template_may_open_the_thought_or_skip_it(models):
         ),
         ("Now.<|python_start|>[get(a=1)]<|python_end|>", ("Now.", "", [("get", '{"a": 1}')])),
         ("[get(a=open('x'))]", ("", "", [("get", '{"a": "open(\'x\')"}')])),
+        ("[get(a='''it's,\n''')]", ("", "", [("get", '{"a": "it\'s,\\n"}')])),
+        ("[get(a=r'x,)', b={'c': null})]", ("", "", [("get", '{"a": "x,)", "b": {"c": null}}')])),
         ("[get(a=1, b='cut", ("", "", [("get", '{"a": 1')])),
         *((t, (t, "", [])) for t in ["[1, 2]", "[ get(it) ]", "[other(a=1)]", "Use [get()]"]),
     ],

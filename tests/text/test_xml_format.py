@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.text.generated import TOOLS, Model, byte_level, save, summary
+from tests.text.generated import TOOLS, Model, byte_level, joined, save, summary
 
 TEMPLATE = """\
 {% if tools %}<|im_start|>system
@@ -87,6 +87,49 @@ def test_a_string_with_a_pattern_is_held_to_it_in_json(model):
     start = '</think>\n\n<tool_call>\n{"name": "edit", "arguments": {"id": '
     texts = [start + '"aa"}}\n</tool_call>', start + '"b"}}\n</tool_call>', call(id="b")]
     assert [t for t in texts if model.accepts(turn.params.structured_outputs, t)] == texts[:1]
+
+
+def made(model, text, strict=False):
+    tool = {"name": "edit", "parameters": EDIT, "strict": strict}
+    answer = joined(model.turn(tools=[tool]), [*model.encode(text), model.eos], "stop")
+    assert all(each.complete for each in answer.tool_calls)
+    return answer.content, [json.loads(each.arguments) for each in answer.tool_calls]
+
+
+def test_a_call_needs_no_opening_tag_if_it_names_a_tool(model):
+    untagged = call(text="a", line=0).replace("<tool_call>\n", "So.\n")
+    assert made(model, untagged) == ("So.\n", [dict(text="a", line=0)])
+    assert made(model, untagged, strict=True)[1] == []
+    for prose in ("Write <function=edit> to edit.", "<function=other>\n</function>"):
+        assert made(model, f"</think>{prose}") == (prose, [])
+
+
+@pytest.mark.parametrize(
+    "text", ["<parameter>1</parameter>\n<b>", "<function>\n</function>\n", "a\n<parameter=b>\nc"]
+)
+def test_a_value_may_hold_the_calls_own_tags(model, text):
+    assert made(model, call(text=text, line=1)) == ("", [dict(text=text, line=1)])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("\n</parameter>", ""),
+        ("\n</parameter>", "</parameter>"),
+        ("</parameter>\n</function>\n", ""),
+        ("\n</function>\n</tool_call>", ""),
+        ("=edit>", '="edit">'),
+        ("=edit>", "=edit"),
+    ],
+)
+def test_untidy_tags_give_the_same_call(model, old, new):
+    assert made(model, call(text="a", line=1).replace(old, new)) == ("", [dict(text="a", line=1)])
+
+
+def test_a_value_that_cannot_be_text_may_be_written_in_python(model):
+    text = call(modes=["a", None], line="1,000", note=["a"], unlisted=["a"])
+    expected = dict(modes=["a", None], line="1,000", note="['a']", unlisted="['a']")
+    assert made(model, text) == ("", [expected])
 
 
 def test_whatever_the_grammar_allows_parses_as_valid_calls(model):

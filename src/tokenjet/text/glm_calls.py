@@ -3,11 +3,12 @@
 As in Qwen's XML, a string is written bare, and any other value as JSON.
 """
 
-import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tokenjet.text import lark
+from tokenjet.text.literals import to_json
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
 from tokenjet.text.tool_formats import Hermes
 from tokenjet.text.xml_calls import find_parameter, read_value
@@ -53,15 +54,15 @@ class Glm47(XmlFormat):
             if not (yield from cursor.until((seen[_KEY_END],), parts.append)):
                 return
             key = without_stand_ins("".join(parts)).strip()
-            answer.arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+            answer.arguments(f"{separator}{to_json(key)}: ")
             separator = ", "
             yield from cursor.skip()
             yield from cursor.accept(seen[_VALUE])
-            schema = find_parameter(tool, key)
-            if not (yield from read_value(cursor, answer, schema, (seen[_VALUE_END],))):
+            read_text = partial(cursor.until, (seen[_VALUE_END],))
+            if not (yield from read_value(answer, find_parameter(tool, key), read_text)):
                 return
             yield from cursor.skip()
-        if (yield from cursor.accept(seen[_CLOSER])):
+        if (yield from cursor.accept(seen[_CLOSER])) or (yield from cursor.ends_turn()):
             answer.arguments("}")
             answer.end_call()
 

@@ -1,14 +1,13 @@
 """Tool calls whose arguments have bare keys: Gemma 4's own form, and lists of Python calls."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 
 from tokenjet.text import lark
 from tokenjet.text.keyword_grammar import KeywordGrammar, Syntax
+from tokenjet.text.literals import from_literal, to_json
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
 from tokenjet.text.tool_formats import ToolFormat
 
@@ -39,7 +38,7 @@ class Gemma4(ToolFormat):
     def _read_tagged(
         self, cursor: Cursor, answer: AnswerWriter, tools: Tools, opener: str
     ) -> Reading[None]:
-        seen = (yield from cursor.skip()) + (yield from cursor.accept_any(("call:",)))
+        seen = (yield from cursor.skip()) + (yield from cursor.accept_any(("call:", ":")))
         name = yield from _read_word(cursor)
         if not name or (yield from cursor.peek()) != "{":
             answer.content(opener + seen + name)
@@ -48,7 +47,7 @@ class Gemma4(ToolFormat):
         closer = self._seen[self._CLOSER]
         if (yield from self._read_value(cursor, answer, 0)):
             answer.end_call()
-            yield from cursor.skip()
+            yield from cursor.skip(" \t\r\n}")
             yield from cursor.accept(closer)
         else:  # what is left of a broken call is no content
             yield from cursor.until((closer,), lambda _: None)
@@ -60,36 +59,50 @@ class Gemma4(ToolFormat):
         if (yield from cursor.accept(quote)):
             answer.arguments('"')
             end = yield from cursor.until(
-                (quote,), lambda text: answer.arguments(_json(text)[1:-1])
+                (quote,), lambda text: answer.arguments(to_json(text)[1:-1])
             )
             answer.arguments('"' if end else "")
             return end is not None
         if not (opener := (yield from cursor.accept_any("{["))):
-            text = yield from _read_literal(cursor, ",}]", self._seen[self._CLOSER])
-            answer.arguments(_literal_as_json(text) if text else "")
-            return bool(text)
+            return (yield from self._read_unquoted(cursor, answer))
         answer.arguments(opener)
         closer, separator = "}" if opener == "{" else "]", ""
         while depth < _DEEPEST:
             yield from cursor.skip(" \t\r\n,")
-            if (yield from cursor.accept(closer)):
+            # The call's closing tag may stand for its last brace.
+            tags = (closer,) if depth else (closer, self._seen[self._CLOSER])
+            if (yield from cursor.accept_any(tags)):
                 answer.arguments(closer)
                 return True
             if opener == "{":
                 if (key := (yield from self._read_key(cursor))) is None:
                     break
-                separator += f"{_json(key)}: "
+                separator += f"{to_json(key)}: "
             answer.arguments(separator)
             if not (yield from self._read_value(cursor, answer, depth + 1)):
                 break
             separator = ", "
         return False
 
+    def _read_unquoted(self, cursor: Cursor, answer: AnswerWriter) -> Reading[bool]:
+        """A literal, or text. Models leave out a text's opening quote, and keep the closing one."""
+        quote, closer, rest = self._seen[self._QUOTE], self._seen[self._CLOSER], list[str]()
+        if not (text := (yield from _read_literal(cursor, ",}]", (quote, closer)))):
+            return False
+        value = None if (yield from cursor.peek(len(quote))) == quote else from_literal(text)
+        if not value:
+            end = yield from cursor.until((quote, closer), rest.append)
+            if end != quote or "".join(rest).rstrip().endswith((":", ",", "[", "{")):
+                cursor.unread("".join(rest) + (end or ""))
+                rest.clear()
+        answer.arguments(value or to_json(text + "".join(rest)))
+        return True
+
     def _read_key(self, cursor: Cursor) -> Reading[str | None]:
         quote, parts = self._seen[self._QUOTE], list[str]()
         if (yield from cursor.accept(quote)):
             yield from cursor.until((quote,), parts.append)
-        elif text := (yield from _read_literal(cursor, ":", self._seen[self._CLOSER])):
+        elif text := (yield from _read_literal(cursor, ":", (self._seen[self._CLOSER],))):
             parts.append(json.loads(_literal_as_json(text)) if text[0] == '"' else text)
         named = parts and isinstance(parts[0], str) and (yield from cursor.accept(":"))
         return "".join(parts) if named else None
@@ -172,7 +185,7 @@ class Pythonic(ToolFormat):
             yield from cursor.skip()
             if not (text := (yield from _read_literal(cursor, ",)"))):
                 return False
-            answer.arguments(f"{separator}{_json(key)}: {_literal_as_json(text)}")
+            answer.arguments(f"{separator}{to_json(key)}: {_literal_as_json(text)}")
             separator = ", "
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
@@ -201,37 +214,25 @@ def _read_word(cursor: Cursor) -> Reading[str]:
     return "".join(chars)
 
 
-def _read_literal(cursor: Cursor, ends: str, closer: str = "") -> Reading[str]:
-    """The text up to one of `ends` that is outside quotes and brackets, or "" if none comes."""
-    chars, quote, depth = list[str](), "", 0
+def _read_literal(cursor: Cursor, ends: str, tags: tuple[str, ...] = ()) -> Reading[str]:
+    """The text up to a tag, or to one of `ends` outside quotes and brackets; "" if none comes."""
+    chars, depth = list[str](), 0
     while char := (yield from cursor.peek()):
-        if not quote and not depth and char in ends:
+        if tag := (yield from cursor.accept_any(tags)):
+            cursor.unread(tag)
+        if tag or (not depth and char in ends):
             return without_stand_ins("".join(chars)).strip()
-        if not quote and closer and (yield from cursor.accept(closer)):
-            cursor.unread(closer)
-            break
-        chars.append((yield from cursor.next()))
-        if quote and char == "\\":
-            chars.append((yield from cursor.next()))
-        elif quote:
-            quote *= char != quote
-        elif char in "\"'" and (depth or len(chars) == 1 or chars[-2] == char):
-            quote = char
+        if char in "\"'" and (depth or chars in ([], ["r"])):
+            chars.append(quote := (yield from cursor.accept_any((char * 3, char))))
+            while (yield from cursor.until((quote, "\\"), chars.append)) == "\\":
+                chars.append("\\" + (yield from cursor.next()))
+            chars.append(quote)
         else:
+            chars.append((yield from cursor.next()))
             depth = max(depth + (char in "([{") - (char in ")]}"), 0)
     return ""
 
 
 def _literal_as_json(text: str) -> str:
-    """A value in JSON or in Python. Anything else is a string without its quotes."""
-    errors = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-    with suppress(*errors):
-        json.dumps(json.loads(text), allow_nan=False)
-        return text
-    with suppress(*errors):
-        return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
-    return _json(text)
-
-
-def _json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """What is no literal is a string without its quotes."""
+    return from_literal(text) or to_json(text)

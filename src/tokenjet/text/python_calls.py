@@ -1,9 +1,9 @@
 """Reading tool calls that are written as Python: [f(a=1), g()], or f.call(a=1)."""
 
 import ast
-import json
 from collections.abc import Collection
 
+from tokenjet.text.literals import to_json
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, without_stand_ins
 
 
@@ -38,8 +38,7 @@ def _parse(text: str, names: Collection[str]) -> list[tuple[str, str]]:
             arguments = {word.arg: ast.literal_eval(word.value) for word in node.keywords}
             if name not in names or None in arguments:
                 return []
-            encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            calls.append((name, encoded))
+            calls.append((name, to_json(arguments)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return []
     return calls

@@ -89,6 +89,21 @@ class Cursor:
                 return choice
         return ""
 
+    def follows(self, choices: Sequence[str]) -> Reading[bool]:
+        """Whether, after any space, one of `choices` comes or the text ends within one."""
+        space, count = (yield from self.skip()), 1
+        while True:
+            ahead = yield from self.peek(count)
+            possible = any(choice.startswith(ahead) for choice in choices)
+            if not possible or ahead in choices or len(ahead) < count:
+                self.unread(space)
+                return possible
+            count += 1
+
+    def ends_turn(self) -> Reading[bool]:
+        """Whether the text ends here, and was not cut off."""
+        return not (yield from self.peek()) and self.finish_reason == "stop"
+
     def skip(self, chars: str = " \t\r\n") -> Reading[str]:
         """Read a run of `chars`, and return it."""
         run = ""

@@ -34,13 +34,21 @@ class Tagged(Dialect):
     def read(
         self, cursor: Cursor, answer: AnswerWriter, opening: Opening, tools: Tools
     ) -> Reading[None]:
-        if (state := self._reasoning_state(opening)) != "over":
-            call_openers = self._tool_format.openers if tools else ()
-            yield from self._read_reasoning(cursor, answer, state == "begun", call_openers)
-        if tools:
-            yield from self._tool_format.read(cursor, answer, tools)
-        else:
-            yield from cursor.until((), answer.content)
+        state = self._reasoning_state(opening)
+        # A special token is never prose, so it opens a thought wherever it stands.
+        reopeners = tuple(tag for tag in self._think_tags_seen[:1] if tag not in self._think_tags)
+        while True:
+            if state != "over":
+                call_openers = self._tool_format.openers if tools else ()
+                yield from self._read_reasoning(cursor, answer, state == "begun", call_openers)
+            if tools:
+                opener = yield from self._tool_format.read(cursor, answer, tools, reopeners)
+            else:
+                opener = yield from cursor.until(reopeners, answer.content)
+            if not opener:
+                return
+            cursor.unread(opener)
+            state = "ahead"
 
     def _read_reasoning(
         self, cursor: Cursor, answer: AnswerWriter, begun: bool, call_openers: tuple[str, ...]

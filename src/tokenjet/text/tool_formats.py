@@ -33,16 +33,18 @@ class ToolFormat(ABC):
     tag_names: tuple[str, ...]
     opener_names: tuple[str, ...]  # the tags that begin a call
     end_names: tuple[str, ...] = ()  # tokens with which the model hands over to its tools
-    untagged_after_prose = False  # otherwise a call without tags must open the answer
+    untagged_marks: tuple[str, ...] = ()  # begin a call without tags that may follow prose
 
     def __init__(self, tags: Tags) -> None:
         self._tags = tags
         self._seen = {tag: tags.seen_as(tag) for tag in self.tag_names}
         self.openers = tuple(self._seen[tag] for tag in self.opener_names)
 
-    def read(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[None]:
-        """Split the rest of the text into content and calls."""
-        marks = self.openers + (_JSON_MARKS if self.untagged_after_prose else ())
+    def read(
+        self, cursor: Cursor, answer: AnswerWriter, tools: Tools, ends: tuple[str, ...]
+    ) -> Reading[str | None]:
+        """Split the text into content and calls. Read the first of `ends` and return it, if any."""
+        marks = self.openers + self.untagged_marks + ends
         while True:
             space = yield from cursor.skip()  # around calls, it is not content
             if (yield from self._read_calls(cursor, answer, tools)):
@@ -50,8 +52,8 @@ class ToolFormat(ABC):
             if not answer.num_calls or (yield from cursor.peek()):
                 answer.content(space)
             while True:
-                if not (mark := (yield from cursor.until(marks, answer.content))):
-                    return
+                if not (mark := (yield from cursor.until(marks, answer.content))) or mark in ends:
+                    return mark
                 cursor.unread(mark)
                 if (yield from self._read_calls(cursor, answer, tools)):
                     break
@@ -108,15 +110,22 @@ class Hermes(ToolFormat):
     ) -> Reading[None]:
         closer = self._seen["</tool_call>"]
         space = yield from cursor.skip()
-        found = yield from read_calls(cursor, answer, closer=closer)
-        if found or (yield from read_xml_call(cursor, answer, tools, closer)):
+        if (yield from read_calls(cursor, answer, closer=closer)):
             yield from _read_closer(cursor, closer)
+        elif (yield from self._read_xml(cursor, answer, tools)):
+            return
         elif (yield from cursor.accept(opener)):  # written twice
             cursor.unread(opener)
         elif (yield from cursor.peek()) in ("{", ""):  # a broken call: its text is all there is
             yield from cursor.until([closer], answer.content)
         else:  # prose about the tag
             answer.content(opener + space)
+
+    def _read_xml(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
+        closer = self._seen["</tool_call>"]
+        if found := (yield from read_xml_call(cursor, answer, tools, closer)):
+            yield from _read_closer(cursor, closer)
+        return found
 
     def _read_untagged(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         closer = self._seen["</tool_call>"]
@@ -161,7 +170,7 @@ class DeepSeek(Hermes):
     _DIVIDER = _deepseek_tag("sep")
     tag_names = (*Hermes.tag_names, _ALL_BEGIN, _BEGIN, _DIVIDER, _END, _ALL_END)
     opener_names = (*Hermes.opener_names, _ALL_BEGIN, _BEGIN)
-    untagged_after_prose = True
+    untagged_marks = _JSON_MARKS
 
     def call_follows(self, cursor: Cursor) -> Reading[bool]:
         char = yield from cursor.peek()
@@ -191,7 +200,7 @@ class Llama3(ToolFormat):
     """{"name": ..., "parameters": ...}, <function=NAME>{...}</function>, or a call in Python."""
 
     tag_names = opener_names = ("<|python_tag|>", "<function=")
-    untagged_after_prose = True
+    untagged_marks = _JSON_MARKS
 
     def _read_tagged(
         self, cursor: Cursor, answer: AnswerWriter, tools: Tools, opener: str

@@ -3,14 +3,17 @@
 <function=NAME> <parameter=KEY> VALUE </parameter> ... </function>, each on a line of its own.
 """
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
+from tokenjet.text.literals import from_json, from_literal, to_json
+from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Sink, Tools, without_stand_ins
 
-VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+FUNCTION, _PARAMETER = "<function=", "<parameter="
+# The first is the proper one. Models also leave out its line break, or the tag.
+VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>", "\n</tool_call>")
 NOTES = {"title", "description", "default", "examples", "$schema"}  # keywords that hold nothing
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 _CONSTANT_TYPES: dict[type, str] = {str: "string", type(None): "null"}
@@ -19,27 +22,25 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja p
 
 def read_xml_call(cursor: Cursor, answer: AnswerWriter, tools: Tools, closer: str) -> Reading[bool]:
     """Read a call, and write its arguments as JSON. If none comes next, read nothing and say so."""
-    if not (yield from cursor.accept("<function=")):
+    if not (yield from cursor.accept(FUNCTION)):
         return False
     if not (name := (yield from _read_word(cursor))):
         return True
     answer.begin_call(name)
     answer.arguments("{")
-    separator = ""
+    tool, separator = tools.get(name, {}), ""
     while True:
         yield from cursor.skip()
-        if not (yield from cursor.accept("<parameter=")):
+        if not (yield from cursor.accept(_PARAMETER)):
             break
         key = yield from _read_word(cursor)
-        answer.arguments(f"{separator}{_json(key)}: " if key else "")
+        answer.arguments(f"{separator}{to_json(key)}: " if key else "")
         separator = ", "
-        schema = find_parameter(tools.get(name, {}), key)
         yield from cursor.accept("\n")
-        if not (end := (yield from read_value(cursor, answer, schema, VALUE_ENDS))):
+        read_text = partial(_read_text, cursor, tool, closer)
+        if not (yield from read_value(answer, find_parameter(tool, key), read_text)):
             return True
-        if not end.endswith("</parameter>"):  # the model left the closing tag out
-            cursor.unread(end)
-    if (yield from cursor.accept_any(("</function>", closer))):
+    if (yield from cursor.accept_any(("</function>", closer))) or (yield from cursor.ends_turn()):
         answer.arguments("}")
         answer.end_call()
     return True
@@ -47,21 +48,40 @@ def read_xml_call(cursor: Cursor, answer: AnswerWriter, tools: Tools, closer: st
 
 def _read_word(cursor: Cursor) -> Reading[str]:
     parts: list[str] = []
-    found = yield from cursor.until((">",), parts.append)
-    return without_stand_ins("".join(parts)).strip() if found else ""
+    found = yield from cursor.until((">", "\n"), parts.append)
+    return without_stand_ins("".join(parts)).strip(" \"'") if found else ""
+
+
+def _read_text(
+    cursor: Cursor, tool: Mapping[str, Any], closer: str, sink: Sink
+) -> Reading[str | None]:
+    """A value may itself be XML. So an improper end counts only if the call goes on from it."""
+    listed = tool.get("properties")
+    sequels = {
+        "</parameter>": (_PARAMETER, "</function>", closer),
+        "\n<parameter=": [f"{key}>" for key in listed] if isinstance(listed, dict) else (),
+        "\n</function>": (closer, FUNCTION),
+        "\n" + closer: ("<tool_call>",),
+    }
+    while end := (yield from cursor.until((VALUE_ENDS[0], *sequels), sink)):
+        if not sequels.get(end) or (yield from cursor.follows(sequels[end])):
+            cursor.unread("" if end.endswith("</parameter>") else end)
+            break
+        sink(end)
+    return end
 
 
 def read_value(
-    cursor: Cursor, answer: AnswerWriter, schema: Any, ends: tuple[str, ...]
+    answer: AnswerWriter, schema: Any, read_text: Callable[[Sink], Reading[str | None]]
 ) -> Reading[str | None]:
     """A value has no quotes, so only the tool's schema tells "1" from 1. Returns what ended it."""
     if (types := _types(schema)) == ["string"]:
         answer.arguments('"')
-        end = yield from cursor.until(ends, lambda text: answer.arguments(_json(text)[1:-1]))
+        end = yield from read_text(lambda text: answer.arguments(to_json(text)[1:-1]))
         answer.arguments('"' if end else "")
     else:
         parts: list[str] = []
-        end = yield from cursor.until(ends, parts.append)
+        end = yield from read_text(parts.append)
         answer.arguments(_typed(without_stand_ins("".join(parts)), types) if end else "")
     return end
 
@@ -112,13 +132,6 @@ def _types(schema: Any) -> list[Any]:
 def _typed(text: str, types: list[Any]) -> str:
     literal = _PYTHON_WORDS.get(text.strip(), text.strip())
     if literal != "null" and _only_text(types):
-        return _json(text)
-    try:
-        json.dumps(json.loads(literal), allow_nan=False)
-    except (ValueError, RecursionError):
-        return _json(text)
-    return literal
-
-
-def _json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        return to_json(text)
+    may_be_text = not types or "string" in types
+    return (from_json if may_be_text else from_literal)(literal) or to_json(text)

@@ -8,11 +8,13 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tokenjet.text import lark
+from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools
 from tokenjet.text.tool_formats import Hermes, json_call
-from tokenjet.text.xml_calls import NOTES, VALUE_ENDS, find_parameter, is_bare
+from tokenjet.text.xml_calls import FUNCTION, NOTES, VALUE_ENDS, find_parameter, is_bare
 
 _NOTES = NOTES | {"type"}
 _SHARED = {"$defs", "definitions", "x-guidance"}  # that each parameter's own schema needs
@@ -82,6 +84,17 @@ class XmlFormat(Hermes):
 
 
 class QwenXml(XmlFormat):
+    untagged_marks = (FUNCTION,)
+
+    def _read_untagged(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
+        """After prose, these models often leave out <tool_call>."""
+        if not (start := (yield from cursor.accept_any(f"{FUNCTION}{name}>" for name in tools))):
+            return (yield from super()._read_untagged(cursor, answer, tools))
+        is_call = yield from cursor.follows(("<parameter=", "</function>"))
+        cursor.unread(start)
+        read = partial(self._read_xml, cursor, tools=tools)
+        return is_call and (yield from answer.checked(cursor, read))
+
     def _function(self, name: str, parameters: str) -> str:
         opener = lark.literal(f"<function={name}>\n")
         return f'{opener} {parameters} "</function>"'
