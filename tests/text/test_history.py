@@ -90,6 +90,69 @@ def test_system_messages_join_the_user_for_a_template_that_shows_none(prepare):
     assert "get_weather" in prepare(showing("user"), TWO_SYSTEMS, tools=TOOLS).prompt
 
 
+def refusing(condition):
+    """Shows all, but raises at a message `m` that meets the condition."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}"
+        f"{{% if {condition} %}}{{{{ raise_exception('No') }}}}{{% endif %}}"
+        "({{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
+        "{{ c.function.name }}{{ c.function.arguments | items | list }}{% endfor %}){% endfor %}"
+    )
+
+
+def test_system_messages_that_the_template_refuses_keep_their_place(prepare):
+    template = refusing("m.role == 'system' and not loop.first")
+    late = {"role": "system", "content": "C"}
+    messages = [TWO_SYSTEMS[2], late, *CALLED, late, {"role": "assistant", "content": "So."}, late]
+    prompt = prepare(template, messages).prompt
+    assert prompt.startswith(prepare(template, messages[:-1]).prompt)
+    assert prompt.startswith("(system: B\n\nC)(user: Hi)(assistant: Looking.call_a[('a', 1)]call_b")
+    assert prompt.endswith("(tool: result_a\n\nC)(assistant: So.)(user: C)")
+
+
+def test_turns_are_joined_for_a_template_that_wants_them_to_alternate(prepare):
+    template = refusing("not m.content or (m.role == 'user') != (loop.index is odd)")
+    thought = {"role": "assistant", "reasoning": "Cut off"}
+    assert prepare(template, [*HI, *HI, thought, *HI]).prompt == "(user: Hi\n\nHi\n\nHi)"
+
+
+def test_a_call_that_was_cut_short_leaves_the_others_in_the_templates_form(prepare):
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}
+    prompt = prepare(refusing("false"), [*CALLED, cut]).prompt
+    assert prompt.startswith(prepare(refusing("false"), CALLED).prompt)
+    assert '{"a' in prompt
+
+
+def test_a_tool_gets_the_parameters_that_its_template_goes_through(prepare):
+    template = "{% for t in tools %}{{ t.function.name }}{{ t.function.parameters.properties }}"
+    prompt = prepare(template + "{% endfor %}" + showing("user"), HI, tools=TOOLS[1:]).prompt
+    assert prompt == "get{}(user: Hi)"
+
+
+def test_gemma_gets_the_text_beside_a_call_ahead_of_it(prepare):
+    prompt = prepare(refusing("false"), CALLED, parser="gemma4").prompt
+    assert "(assistant: Looking.)(assistant: call_a" in prompt
+
+
+def test_a_later_mistral_gets_calls_as_text_in_its_own_form(prepare):
+    prompt = prepare(showing("user", "assistant"), CALLED, "tekken", "mistral").prompt
+    assert '[TOOL_CALLS]call_a[ARGS]{"a": 1}' in prompt
+
+
+@pytest.mark.parametrize(
+    ("known", "asked", "given"),
+    [
+        (["low", "medium", "xhigh"], dict(reasoning_effort="high"), "xhigh"),
+        (["low", "medium", "xhigh"], dict(reasoning_effort="medium"), "medium"),
+        (["none", "high"], dict(reasoning_effort="low"), "high"),
+        (["none", "high"], dict(reasoning_effort="low", enable_thinking=False), "none"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(prepare, known, asked, given):
+    template = "{{ reasoning_effort }}" + refusing(f"reasoning_effort not in {known}")
+    assert prepare(template, HI, chat_template_kwargs=asked).prompt == f"{given}(user: Hi)"
+
+
 def test_a_role_that_the_template_skips_is_refused(prepare):
     with pytest.raises(RequestError, match="leaves out a message with the role 'critic'"):
         prepare(showing("user"), [*HI, {"role": "critic", "content": "Hi"}])

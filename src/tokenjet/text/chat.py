@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 from tokenjet.core.errors import RequestError, SettingError
 from tokenjet.core.params import SamplingParams, StructuredOutputsParams
-from tokenjet.text import lark, tool_text
+from tokenjet.text import lark
 from tokenjet.text.controls import ControlTokens, EncodedPrompt, Quoter
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.glm_calls import Glm45, Glm47
@@ -20,7 +21,7 @@ from tokenjet.text.messages import normalize_messages, normalize_tools
 from tokenjet.text.parser import OutputParser
 from tokenjet.text.strict import compile_schemas
 from tokenjet.text.tagged import Tagged
-from tokenjet.text.template import ChatTemplate, check_variables
+from tokenjet.text.template import ChatTemplate, TemplateRefusedError, check_variables
 from tokenjet.text.tokenizer import Tokenizer
 from tokenjet.text.tool_choice import ToolChoice
 from tokenjet.text.tool_formats import DeepSeek, Hermes, Llama3, Mistral, ToolFormat
@@ -29,6 +30,8 @@ from tokenjet.text.xml_format import QwenXml
 T = TypeVar("T")
 
 _CACHED_TOOL_SETS = 32
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_PROBE = [{"role": "user", "content": "Hi"}]
 _THINK = ("<think>", "</think>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")
 _GEMMA_THINK = ("<|channel>", "<channel|>", "thought")
@@ -40,6 +43,7 @@ _TOOL_FORMATS: dict[str, type[ToolFormat] | None] = {
     "glm45": Glm45,
     "glm47": Glm47,
     "deepseek_v3": DeepSeek,
+    "deepseek_v31": DeepSeek,
     "llama3_json": Llama3,
     "llama4_json": Llama3,
     "mistral": Mistral,
@@ -47,12 +51,6 @@ _TOOL_FORMATS: dict[str, type[ToolFormat] | None] = {
     "pythonic": Pythonic,
     "llama4_pythonic": Pythonic,
     "openai": None,
-}
-_TOOL_TEXTS: dict[type[ToolFormat], tool_text.ToolText] = {
-    Llama3: tool_text.LLAMA3,
-    Mistral: tool_text.MISTRAL,
-    Gemma4: tool_text.GEMMA4,
-    Pythonic: tool_text.PYTHONIC,
 }
 _THINK_TAGS: dict[str, tuple[str, ...] | None] = {
     "qwen3": _THINK,
@@ -96,7 +94,7 @@ class ChatFormat:
         self._default_variables = check_variables(default_variables)
         self._tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, chat_template)
-        self._dialect, self._tool_text = _choose_dialect(
+        self._dialect = _choose_dialect(
             tokenizer, self.template, tool_call_parser, reasoning_parser
         )
         self._compile_schemas = lru_cache(_CACHED_TOOL_SETS)(compile_schemas)
@@ -127,6 +125,8 @@ class ChatFormat:
             variables = self._effort_variables(str(reasoning_effort)) | variables
         generates = add_generation_prompt and not continue_final_message
         variables = self._default_variables | {"add_generation_prompt": generates} | variables
+        if variables.get("reasoning_effort") in _EFFORTS:
+            variables["reasoning_effort"] = self._nearest_effort(variables)
         history = normalize_messages(messages)
         encoded = self._encode(Chat(history, choice.offered), variables, continue_final_message)
         prompt, token_ids = encoded.text, encoded.token_ids
@@ -169,6 +169,20 @@ class ChatFormat:
             "reasoning_effort",
         )
 
+    def _nearest_effort(self, variables: dict[str, Any]) -> str:
+        """Templates refuse all but their own few efforts, and agents do not know which."""
+        asked = _EFFORTS.index(effort := variables["reasoning_effort"])
+        if not self.template.mentions("reasoning_effort"):
+            return effort
+        efforts = sorted(_EFFORTS[::-1], key=lambda other: abs(_EFFORTS.index(other) - asked))
+        if variables.get("enable_thinking") is False:
+            efforts.insert(1, "none")
+        for other in efforts:
+            with suppress(TemplateRefusedError):
+                self.template.fill(_PROBE, [], variables | {"reasoning_effort": other}, False)
+                return other
+        return effort
+
     @cached_property
     def _controls(self) -> ControlTokens:
         return ControlTokens(self._tokenizer, self.template.mentions)
@@ -189,7 +203,7 @@ class ChatFormat:
         def render(chat: Chat) -> str:
             return self.template.fill(chat.messages, chat.tools, variables, continued)
 
-        return quoter.encode(harmony.finish(render(fit(chat, render, self._tool_text))))
+        return quoter.encode(harmony.finish(render(fit(chat, render, self._dialect.tool_text))))
 
 
 def _content(structured: StructuredOutputsParams | None) -> str:
@@ -198,7 +212,7 @@ def _content(structured: StructuredOutputsParams | None) -> str:
 
 def _choose_dialect(
     tokenizer: Tokenizer, template: ChatTemplate, tool_parser: str | None, think_parser: str | None
-) -> tuple[Dialect, tool_text.ToolText | None]:
+) -> Dialect:
     if template.mentions("<|channel|>") and tokenizer.added_token_id("<|channel|>") is not None:
         tool_parser, think_parser = tool_parser or "openai", think_parser or "openai_gptoss"
     if not tool_parser:
@@ -228,8 +242,8 @@ def _choose_dialect(
         known = [own for own in every if any(map(template.mentions, own[:2]))]
         tags = known[0] if known else ()
     if tool_format is None or tags is None:
-        return Harmony(tokenizer), None
-    return Tagged(tokenizer, tags, tool_format), _TOOL_TEXTS.get(tool_format, tool_text.HERMES)
+        return Harmony(tokenizer)
+    return Tagged(tokenizer, tags, tool_format)
 
 
 def _look_up(table: Mapping[str, T], name: str, setting: str) -> T:

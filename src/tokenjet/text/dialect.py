@@ -8,6 +8,7 @@ from typing import Any
 from tokenjet.text.messages import Message, Tool
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools
 from tokenjet.text.tool_formats import new_call_id
+from tokenjet.text.tool_text import ToolText
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Dialect(ABC):
     stand_ins: Mapping[int, str]  # tokens that the reader sees as these characters
     tags: tuple[str, ...] = ()  # a stop string that has one of these is sought in the markup too
     end_token_ids: tuple[int, ...] = ()  # end a turn, whatever the model's config lists
+    tool_text: ToolText | None = None  # for a template that has no place for tools
     hides_special_tokens = False  # even if the request asks to see them
 
     @abstractmethod

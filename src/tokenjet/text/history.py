@@ -36,8 +36,11 @@ def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
     """`form` writes tools as text. It is None for a model that has no such form."""
     repairs: list[tuple[set[str], Callable[[Chat], Chat]]] = [
         ({_SPEAKER}, _names_as_text),
+        ({_REFUSED}, _as_objects),
         ({_CALL, _REFUSED}, _one_call_a_message),
-        ({_PREAMBLE}, _preambles_apart),
+        ({_REFUSED}, _systems_in_place),
+        ({_REFUSED}, _turns_alternate),
+        ({_PREAMBLE}, lambda chat: replace(chat, messages=preambles_apart(chat.messages))),
     ]
     if form is not None:
         repairs += [
@@ -46,21 +49,27 @@ def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
         ]
     repairs += [({_SYSTEM}, _one_system_message), ({_SYSTEM}, _system_as_user)]
 
-    refusal = None
-    while True:
+    refusals: list[TemplateRefusedError] = []
+
+    def lacks(chat: Chat) -> set[str]:
         try:
-            missing = _missing_parts(chat, render)
+            return _missing_parts(chat, render)
         except TemplateRefusedError as error:
-            missing, refusal = {_REFUSED}, refusal or error
-        if not missing:
-            return chat
-        tried = ((entry, entry[1](chat)) for entry in repairs if entry[0] & missing)
-        if (found := next(((entry, new) for entry, new in tried if new != chat), None)) is None:
+            refusals.append(error)
+            return {_REFUSED}
+
+    while missing := lacks(chat):
+        tried = [(e, new) for e in repairs if e[0] & missing and (new := e[1](chat)) != chat]
+        if not tried:
             break
-        repairs.remove(found[0])
-        chat = found[1]
-    if refusal is not None and _REFUSED in missing:
-        raise refusal
+        # A refusal does not say which part is at fault, so one repair that lifts it comes first.
+        lifting = (each for each in tried if _REFUSED in missing and _REFUSED not in lacks(each[1]))
+        used, chat = next(lifting, tried[0])
+        repairs.remove(used)
+    if not missing:
+        return chat
+    if _REFUSED in missing:
+        raise refusals[0]
     raise RequestError(
         f"The chat template leaves out {min(missing)}, so the model would never see it. Change "
         "the request, or give another template as chat_template.",
@@ -137,14 +146,55 @@ def _one_call_a_message(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def _preambles_apart(chat: Chat) -> Chat:
-    messages = []
+def _as_objects(chat: Chat) -> Chat:
+    """Templates go through the keys of any tool's schema, and of a call that was cut short."""
+
+    def call(entry: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := entry["function"]["arguments"], dict):
+            return entry
+        return entry | {"function": entry["function"] | {"arguments": {"arguments": arguments}}}
+
+    def tool(entry: Tool) -> Tool:
+        schema = {"type": "object", "properties": {}, **entry["function"].get("parameters", {})}
+        return entry | {"function": entry["function"] | {"parameters": schema}}
+
+    messages = [
+        m | {"tool_calls": list(map(call, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in chat.messages
+    ]
+    return Chat(messages, list(map(tool, chat.tools)))
+
+
+def _systems_in_place(chat: Chat) -> Chat:
+    """A later system message joins the one before it. At the top, it would change the prefix."""
+    messages: list[Message] = []
     for message in chat.messages:
+        if message["role"] not in SYSTEM_ROLES:
+            messages.append(message)
+        elif not messages or messages[-1]["role"] == "assistant":
+            messages.append(message | {"role": "user" if messages else "system"})
+        else:
+            content = _paragraphs(messages[-1]["content"], message["content"])
+            messages[-1] = messages[-1] | {"content": content}
+    return replace(chat, messages=messages)
+
+
+def _turns_alternate(chat: Chat) -> Chat:
+    """An answer that was cut off in its reasoning comes back empty, and is no turn."""
+    *earlier, last = chat.messages
+    said = [m for m in earlier if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+    return replace(chat, messages=_alternating([*said, last]))
+
+
+def preambles_apart(given: list[Message]) -> list[Message]:
+    """The text beside a call as a message of its own, before it."""
+    messages = []
+    for message in given:
         if "tool_calls" in message and message["content"].strip():
             messages.append(_without(message, "tool_calls"))
             message = _without(message, *REASONING_KEYS) | {"content": ""}
         messages.append(message)
-    return replace(chat, messages=messages)
+    return messages
 
 
 def _calls_as_text(chat: Chat, form: ToolText) -> Chat:

@@ -26,7 +26,7 @@ class Tagged(Dialect):
         self._think_tags = think_tags
         self._think_tags_seen = tuple(map(self._tags.seen_as, think_tags))
         self._tool_format = tool_format(self._tags)
-        self.stand_ins = self._tags.stand_ins
+        self.stand_ins, self.tool_text = self._tags.stand_ins, self._tool_format.text
         self.tags = (*think_tags, *tool_format.tag_names)
         ends = map(tokenizer.added_token_id, tool_format.end_names)
         self.end_token_ids = tuple(token for token in ends if token is not None)

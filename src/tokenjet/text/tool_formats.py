@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
 
-from tokenjet.text import lark
+from tokenjet.text import lark, tool_text
 from tokenjet.text.json_calls import read_arguments, read_calls, read_nested
 from tokenjet.text.messages import Message
 from tokenjet.text.python_calls import read_python_calls
@@ -34,6 +34,7 @@ class ToolFormat(ABC):
     opener_names: tuple[str, ...]  # the tags that begin a call
     end_names: tuple[str, ...] = ()  # tokens with which the model hands over to its tools
     untagged_marks: tuple[str, ...] = ()  # begin a call without tags that may follow prose
+    text = tool_text.HERMES
 
     def __init__(self, tags: Tags) -> None:
         self._tags = tags
@@ -201,6 +202,7 @@ class Llama3(ToolFormat):
 
     tag_names = opener_names = ("<|python_tag|>", "<function=")
     untagged_marks = _JSON_MARKS
+    text = tool_text.LLAMA3
 
     def _read_tagged(
         self, cursor: Cursor, answer: AnswerWriter, tools: Tools, opener: str
@@ -240,6 +242,10 @@ class Mistral(ToolFormat):
 
     tag_names = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
     opener_names = tag_names[:1]
+
+    def __init__(self, tags: Tags) -> None:
+        super().__init__(tags)
+        self.text = tool_text.MISTRAL_NAMED if tags.is_token("[ARGS]") else tool_text.MISTRAL
 
     def call_follows(self, cursor: Cursor) -> Reading[bool]:
         return bool((yield from cursor.peek()))  # a tool's name may look like any prose

@@ -38,12 +38,15 @@ class ToolText:
         return _json({"name": name, self.arguments_key: arguments})
 
 
-class _GemmaText(ToolText):
+@dataclass(frozen=True, slots=True)
+class _NamedText(ToolText):
+    divider: str = ""  # between the name and the arguments
+
     def _example(self) -> str:
-        return 'tool_name{"parameter": value}'
+        return f'tool_name{self.divider}{{"parameter": value}}'
 
     def _call(self, name: str, arguments: Any) -> str:
-        return name + _json(arguments)
+        return name + self.divider + _json(arguments)
 
 
 class _PythonText(ToolText):
@@ -59,7 +62,8 @@ class _PythonText(ToolText):
 HERMES = ToolText("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 LLAMA3 = ToolText("", "; ", "", "parameters")
 MISTRAL = ToolText("[TOOL_CALLS] [", ", ", "]")
-GEMMA4 = _GemmaText("<|tool_call>call:", "<tool_call|><|tool_call>call:", "<tool_call|>")
+MISTRAL_NAMED = _NamedText("[TOOL_CALLS]", "[TOOL_CALLS]", "", divider="[ARGS]")
+GEMMA4 = _NamedText("<|tool_call>call:", "<tool_call|><|tool_call>call:", "<tool_call|>")
 PYTHONIC = _PythonText("[", ", ", "]")
 
 
