@@ -5,8 +5,10 @@ import random
 
 import pytest
 
-from tests.text.generated import TOOLS, Model, byte_level, save, summary
+from tests.text.generated import HI, TOOLS, Model, byte_level, save, summary
 from tests.text.test_xml_format import EDIT, forced
+from tokenjet.core.params import SamplingParams
+from tokenjet.text import ChatFormat
 
 TEMPLATE = """\
 {% if tools %}<|system|>{{ tools | tojson }}
@@ -58,6 +60,19 @@ def test_a_forced_call_fits_its_schema(model, gap):
         dict(text="", line=1),
         dict(text="7", line=2, unit="mm"),
     ]
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_a_grammar_lets_the_answer_begin_as_the_template_writes_it(model, gap, choice):
+    template = model.chat.template.source.removesuffix("<think>")
+    tools = [{"name": "edit", "parameters": EDIT, "strict": True}]
+    turn = ChatFormat(model.tokenizer, template + "{# <think> #}").prepare(
+        HI, SamplingParams(), tools=tools, tool_choice=choice
+    )
+    for thought in (f"{gap}<think>Hm.</think>", ""):
+        text = thought + gap + call(gap, text="a", line=1)
+        assert model.accepts(turn.params.structured_outputs, text)
+        assert model.parse(turn, text)[::2] == ("", [("edit", '{"text": "a", "line": 1}')])
 
 
 def test_prose_about_the_tag_is_content_and_a_call_may_have_no_arguments(model, gap):

@@ -153,6 +153,19 @@ def test_a_strict_tool_takes_the_models_own_form_or_prose(models, name, good, ba
     assert not model.accepts(structured, bad)
 
 
+def test_optional_and_defined_values_are_forced_in_gemmas_own_form(models):
+    node = {"type": "object", "properties": {"name": {"type": ["string", "null"]}}}
+    node["properties"]["next"] = {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}
+    tool, model = dict(name="get", parameters=node | {"$defs": {"node": node}}), models["gemma4"]
+    structured = model.turn(tools=[tool], tool_choice="required").params.structured_outputs
+    assert model.accepts(structured, call(f"name:null,next:{{name:{Q}a{Q},next:{{next:null}}}}"))
+    assert not model.accepts(structured, call("next:{name:1}"))
+    chain = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(600)} | {"d600": {"const": 1}}
+    tool["parameters"] = {"$defs": chain, "properties": {"a": {"$ref": "#/$defs/d0"}}}
+    structured = model.turn(tools=[tool], tool_choice="required").params.structured_outputs
+    assert model.accepts(structured, call('"a": 1'))
+
+
 @pytest.mark.parametrize("name", ["gemma4", "pythonic"])
 def test_no_output_breaks_a_reader(models, name):
     model, rng = models[name], random.Random(0)

@@ -82,6 +82,14 @@ def test_a_string_that_looks_like_a_number_stays_a_string(model, schema):
             assert json.loads(text).get("python") in ("3.10", "3.11", None)
 
 
+def test_a_forced_call_may_have_pythons_words_where_the_schema_takes_them(model):
+    types = dict(a={"type": "boolean"}, b={"type": ["integer", "null"]}, c={"const": True})
+    turn, good = forced(model, {"properties": types}), call(a=False, b=None)
+    texts = [good, call(a=None), call(b=True), call(c=False)]
+    assert [t for t in texts if model.accepts(turn.params.structured_outputs, t)] == [good]
+    assert model.parse(turn, good)[2] == [("edit", '{"a": false, "b": null}')]
+
+
 def test_a_string_with_a_pattern_is_held_to_it_in_json(model):
     turn = forced(model, {"properties": {"id": {"type": "string", "pattern": "^a+$"}}})
     start = '</think>\n\n<tool_call>\n{"name": "edit", "arguments": {"id": '

@@ -87,4 +87,4 @@ class Glm47(XmlFormat):
 class Glm45(Glm47):
     """GLM-4.5 and 4.6 put the name, each key and each value on a line of its own."""
 
-    between = r'"\n"'
+    between, lead = r'"\n"', r'"\n"?'

@@ -201,7 +201,7 @@ class Pythonic(ToolFormat):
             separator = ", "
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
-        keywords = KeywordGrammar(Syntax("=", ", ", ("True", "False")))
+        keywords = KeywordGrammar(Syntax("=", ", ", ("True", "False"), "None"))
         firsts, laters = [], []
         for i, (name, expression) in enumerate(arguments.items()):
             members = keywords.arguments(expression)

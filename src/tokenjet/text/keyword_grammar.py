@@ -10,12 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenjet.text import lark
+from tokenjet.text.schemas import (
+    NOTES,
+    OBJECT,
+    definition,
+    has_other_references,
+    options_of,
+    own_json,
+)
 
-_NOTES = {"type", "title", "description", "default", "examples", "$schema"}
-_DEFINITIONS = {"$defs", "definitions"}
-_OBJECT = _NOTES | _DEFINITIONS | {"properties", "required", "additionalProperties", "x-guidance"}
 _BARE_KEY = re.compile(r"\w[\w.-]*")
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,7 @@ class Syntax:
     assign: str
     comma: str
     booleans: tuple[str, str] = ("true", "false")
+    null: str = "null"
     quote: str = ""  # the token around a string, as a grammar names it; or else strings are JSON
     text: str = ""  # a terminal for what may stand between two of them
     nests: bool = False  # inner objects have bare keys too
@@ -35,17 +40,23 @@ class KeywordGrammar:
     def __init__(self, syntax: Syntax) -> None:
         self._syntax = syntax
         self._root: dict[str, Any] = {}
+        self._defined: dict[str, str] = {}  # the rule for each $ref of that schema
         self.rules = [f"QUOTED: {syntax.text}"] if syntax.quote else []
 
     def arguments(self, expression: str) -> str | None:
         """The members of what `lark.json_value` gave, or None if they have to stay JSON."""
         text = expression.removeprefix("%json ")
-        self._root = json.loads(text)
-        return None if _OTHER_REFERENCE.search(text) else self._members(self._root)
+        self._root, self._defined = json.loads(text), {}
+        count = len(self.rules)
+        try:
+            return None if has_other_references(text) else self._members(self._root)
+        except RecursionError:  # a long chain of definitions
+            del self.rules[count:]
+            return None
 
     def _members(self, schema: dict[str, Any]) -> str | None:
         properties, required = schema.get("properties"), schema.get("required", [])
-        if not (schema.keys() <= _OBJECT and isinstance(properties, dict)):
+        if not (schema.keys() <= OBJECT and isinstance(properties, dict)):
             return None
         closed = schema.get("additionalProperties", not properties) is False
         listed = all(key in properties for key in required)
@@ -65,7 +76,13 @@ class KeywordGrammar:
         return first + "?" * (bool(first) and not required)
 
     def _value(self, schema: dict[str, Any]) -> str:
-        syntax, kind, own = self._syntax, schema.get("type"), schema.keys() - _NOTES
+        syntax, kind, own = self._syntax, schema.get("type"), schema.keys() - NOTES
+        if (target := definition(self._root, schema)) is not None:
+            return self._defined.get(schema["$ref"]) or self._define(schema["$ref"], target)
+        options = [each for each in options_of(schema) if not _is_null(each)]
+        if len(options) == 1 and options != [schema]:  # as optional parameters are written
+            null = f" | {lark.literal(syntax.null)}" * (len(options_of(schema)) > 1)
+            return f"({self._value(options[0])}{null})"
         if kind == "boolean" and not own:
             return f"({' | '.join(map(lark.literal, syntax.booleans))})"
         if kind == "string" and syntax.quote and not own:
@@ -78,10 +95,19 @@ class KeywordGrammar:
             return f'"[" ({item} ({lark.literal(syntax.comma)} {item})*)? "]"'
         if kind == "object" and syntax.nests and (members := self._members(schema)) is not None:
             return f'"{{" {members} "}}"'
-        shared = {"x-guidance"} | (_DEFINITIONS if '"$ref"' in json.dumps(schema) else set())
-        whole = schema | {key: self._root[key] for key in shared if key in self._root}
-        return f"%json {json.dumps(whole, ensure_ascii=False)}"
+        return own_json(schema, self._root)
+
+    def _define(self, path: str, schema: dict[str, Any]) -> str:
+        """Its name comes first, as it may refer to itself."""
+        index, name = len(self.rules), self._rule("")
+        self._defined[path] = name
+        self.rules[index] += self._value(schema)
+        return name
 
     def _rule(self, expression: str) -> str:
         self.rules.append(f"part{len(self.rules)}: {expression}")
         return f"part{len(self.rules) - 1}"
+
+
+def _is_null(schema: dict[str, Any]) -> bool:
+    return schema.get("type") == "null" and schema.keys() <= NOTES

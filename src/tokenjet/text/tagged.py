@@ -103,8 +103,8 @@ class Tagged(Dialect):
         else:  # the reader may take the tag's spelling for the tag, so rule that out
             rules.append(f"thought: THOUGHT {closer}")
             rules.append(f"THOUGHT: {lark.text_without(self._think_tags[1])}")
-        reasoning = r"thought /\n{1,2}/?"
-        reasoning = reasoning if state == "begun" else f"({opener} {reasoning})?"
+        lead, reasoning = self._tool_format.lead, r"thought /\n{1,2}/?"
+        reasoning = reasoning if state == "begun" else f"({lead} {opener} {reasoning})?"
         return "\n".join([f"start: {reasoning} answer", *rules])
 
     def adapt(self, messages: list[Message], tools: list[Tool]) -> list[Message]:

@@ -35,6 +35,7 @@ class ToolFormat(ABC):
     end_names: tuple[str, ...] = ()  # tokens with which the model hands over to its tools
     untagged_marks: tuple[str, ...] = ()  # begin a call without tags that may follow prose
     text = tool_text.HERMES
+    lead = ""  # in the grammar: what the model may write before its reasoning or its calls
 
     def __init__(self, tags: Tags) -> None:
         self._tags = tags
@@ -138,7 +139,7 @@ class Hermes(ToolFormat):
         opener, closer = map(self._tags.in_grammar, Hermes.tag_names)
         more = f" ({self.between} tagged)*" if several else ""
         return (
-            f"calls: tagged{more}\n"
+            f"calls: {self.lead} tagged{more}\n"
             f"tagged: {opener} {self.padding} call {self.padding} {closer}\n"
             f"{self.call_rules(arguments)}"
         )

@@ -3,19 +3,17 @@
 <function=NAME> <parameter=KEY> VALUE </parameter> ... </function>, each on a line of its own.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from tokenjet.text.literals import from_json, from_literal, to_json
+from tokenjet.text.schemas import definition
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Sink, Tools, without_stand_ins
 
 FUNCTION, _PARAMETER = "<function=", "<parameter="
 # The first is the proper one. Models also leave out its line break, or the tag.
 VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>", "\n</tool_call>")
-NOTES = {"title", "description", "default", "examples", "$schema"}  # keywords that hold nothing
-_DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 _CONSTANT_TYPES: dict[type, str] = {str: "string", type(None): "null"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 
@@ -96,13 +94,8 @@ def find_parameter(tool: Mapping[str, Any], key: str) -> Any:
 
 
 def _follow(tool: Mapping[str, Any], schema: Any) -> Any:
-    match schema:
-        case {"$ref": str(path), **rest} if found := _DEFINITION.fullmatch(path):
-            definitions = tool.get(found[1])
-            target = definitions.get(found[2]) if isinstance(definitions, dict) else None
-            if isinstance(target, dict) and is_bare(target) and rest.keys() <= NOTES:
-                return target
-    return schema
+    target = definition(tool, schema)
+    return target if is_bare(target) else schema
 
 
 def is_bare(schema: Any) -> bool:

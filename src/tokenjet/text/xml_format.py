@@ -12,15 +12,13 @@ from functools import partial
 from typing import Any
 
 from tokenjet.text import lark
+from tokenjet.text.schemas import NOTES, OBJECT, SHARED, has_other_references, options_of, own_json
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools
 from tokenjet.text.tool_formats import Hermes, json_call
-from tokenjet.text.xml_calls import FUNCTION, NOTES, VALUE_ENDS, find_parameter, is_bare
+from tokenjet.text.xml_calls import FUNCTION, VALUE_ENDS, find_parameter, is_bare
 
-_NOTES = NOTES | {"type"}
-_SHARED = {"$defs", "definitions", "x-guidance"}  # that each parameter's own schema needs
-_OBJECT = _NOTES | _SHARED | {"properties", "required", "additionalProperties"}
 _WORD = re.compile(r"[\w.:/-]+")
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_PYTHON_WORDS = {"True": "boolean", "False": "boolean", "None": "null"}  # as Qwen3.5 writes them
 _END = "\n</parameter>\n"
 
 
@@ -53,30 +51,31 @@ class XmlFormat(Hermes):
         schema = json.loads(expression.removeprefix("%json "))
         properties, required = schema.get("properties", {}), schema.get("required", [])
         closed = schema.get("additionalProperties") is False and set(required) <= set(properties)
-        if not closed or schema.keys() - _OBJECT or _OTHER_REFERENCE.search(expression):
+        if not closed or schema.keys() - OBJECT or has_other_references(expression):
             return None
-        shared, parts = {key: schema[key] for key in schema if key in _SHARED}, []
+        parts = []
         for key in properties:
             own = find_parameter(schema, key)
-            value = self._value(own, shared) if isinstance(own, dict) else None
+            value = self._value(own, schema) if isinstance(own, dict) else None
             if not (value and _WORD.fullmatch(key)):
                 return None
             parts.append(f"({self._parameter(key, value)}){'?' * (key not in required)}")
         return " ".join(parts)
 
-    def _value(self, schema: dict[str, Any], shared: dict[str, Any]) -> str | None:
+    def _value(self, schema: dict[str, Any], tool: dict[str, Any]) -> str | None:
         """With its closing tag."""
         if not is_bare(schema):
-            if schema.keys() & _SHARED:
+            if schema.keys() & SHARED:
                 return None
-            if "$ref" not in json.dumps(schema):
-                shared = {"x-guidance": shared["x-guidance"]}
-            return self._closed(f"%json {json.dumps(schema | shared, ensure_ascii=False)}")
-        keywords, choices = schema.keys() - _NOTES, schema.get("enum", [schema.get("const")])
+            value = self._closed(own_json(schema, tool))
+            kinds = [each.get("type") for each in options_of(schema) if each.keys() <= NOTES]
+            words = [word for word, kind in _PYTHON_WORDS.items() if kind in kinds]
+            return f"({' | '.join([value, *map(self._choice, words)])})"
+        keywords, choices = schema.keys() - NOTES, schema.get("enum", [schema.get("const")])
         if keywords in ({"enum"}, {"const"}) and schema.get("type", "string") == "string":
             plain = choices and all(isinstance(c, str) and "<" not in c for c in choices)
             return f"({' | '.join(map(self._choice, choices))})" if plain else None
-        free = keywords <= {"anyOf"} and all(o.keys() <= _NOTES for o in schema.get("anyOf", ()))
+        free = keywords <= {"anyOf"} and all(o.keys() <= NOTES for o in schema.get("anyOf", ()))
         return "bare" if free else None
 
     def _choice(self, text: str) -> str:
