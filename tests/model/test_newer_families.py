@@ -172,6 +172,28 @@ def test_a_multimodal_file_gives_its_text_model(tmp_path, name, wrapper, prefixe
     assert tiny.errors(oracle, answers(model.llm(**CPU))).max() < 1e-3
 
 
+def test_a_multimodal_type_without_a_text_config_takes_its_own_keys(tmp_path):
+    made(tmp_path, "gemma3")
+    usual = open_model(tmp_path).spec
+    tiny.edit_config(tmp_path, model_type="gemma3")
+    assert open_model(tmp_path).spec == usual
+
+
+@pytest.mark.parametrize("experts", ["experts", "moe.experts"])
+def test_gemmas_experts_load_one_by_one_as_quantizers_store_them(tmp_path, experts):
+    model = made(tmp_path, "gemma4 experts")
+    oracle, stored = model.oracle, tiny.read_tensors(tmp_path)
+    for layer in (f"model.layers.{i}" for i in range(3)):
+        gates, ups = stored.pop(f"{layer}.experts.gate_up_proj").chunk(2, dim=1)
+        downs = stored.pop(f"{layer}.experts.down_proj")
+        for part, stack in dict(gate_proj=gates, up_proj=ups, down_proj=downs).items():
+            stored |= {
+                f"{layer}.{experts}.{i}.{part}.weight": w.clone() for i, w in enumerate(stack)
+            }
+    tiny.write_tensors(tmp_path, stored)
+    assert tiny.errors(oracle, answers(model.llm(**CPU), 9)).max() < 1e-3
+
+
 def test_a_gemma_3_that_states_float16_runs_in_bfloat16(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gemma3_text", "dtype": "float16"}')
     assert open_model(tmp_path).spec.dtype == "bfloat16"

@@ -67,6 +67,12 @@ def test_more_ranks_than_key_heads_are_refused(tmp_path):
         check_size("it", spec, 4)
 
 
+def test_ranks_that_would_split_a_block_of_its_output_are_refused(tmp_path):
+    model = tiny.fp8(tmp_path, "block", "qwen3_5_text", linear_num_value_heads=24)
+    with pytest.raises(SettingError, match=r"linear_attn.out_proj .* Use one of \[1\]"):
+        llm_on_threads(model, 2)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next"])
 def test_fp8_blocks_load_as_the_values_that_they_stand_for(tmp_path, family):
     sizes = dict(linear_key_head_dim=64, linear_value_head_dim=64, moe_intermediate_size=128)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenjet.checkpoint.loader import Loader
-from tokenjet.checkpoint.weights import load_linear
+from tokenjet.checkpoint.weights import check_split, load_linear
 from tokenjet.core.spec import DeltaNetSpec
 from tokenjet.layers.delta import DeltaNet
 from tokenjet.quant.stored import Projection, Share, scaled
@@ -46,6 +46,7 @@ def load_delta_net(loader: Loader, index: int, layer: str, spec: DeltaNetSpec) -
         return values
 
     out = Projection(f"{name}.out_proj", hidden, spec.heads * size, inputs=scaled(heads, size))
+    check_split(loader, out, spec.rank_counts)
     return DeltaNet(
         index=index,
         key_heads=own.size,

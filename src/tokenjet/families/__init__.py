@@ -38,7 +38,8 @@ def find_family(config: Fields) -> tuple[Family, Fields]:
 
 
 def _text_config(outer: Fields) -> Fields:
-    text = outer.section("text_config")
+    if not (text := outer.section("text_config")).values:  # a tool that drops the towers lifts it
+        return outer
     shared = {key: outer.get(key) for key in _OUTER_KEYS if outer.get(key) is not None}
     if outer.flag("tie_word_embeddings"):
         shared["tie_word_embeddings"] = True

@@ -16,10 +16,8 @@ def read(config: Fields) -> ModelSpec:
     attention = standard.read_attention(config, config.flag("attention_bias"))
     attention = replace(attention, qk_norm_eps=config.number("rms_norm_eps"))
     moe = standard.read_moe(config, config.integer("moe_intermediate_size"), least=0)
-    moe, mlp = replace(moe, normalize=config.flag("norm_topk_prob")), standard.read_mlp(config)
-    layers, step = standard.read_layers(config), config.integer("decoder_sparse_step", 1)
-    sparse = {*layers[step - 1 :: step]} - {*config.items("mlp_only_layers", int)}
-    mlps = [moe if moe.count and layer in sparse else mlp for layer in layers]
+    moe = replace(moe, normalize=config.flag("norm_topk_prob"))
+    mlps = standard.choose_sparse_layers(config, moe)
     return standard.read_decoder(config, attention, mlps, qwen2.read_window(config))
 
 

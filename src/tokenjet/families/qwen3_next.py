@@ -7,6 +7,7 @@ from tokenjet.core.fields import Fields
 from tokenjet.core.spec import DeltaNetSpec, MLPSpec, ModelSpec, MoESpec
 from tokenjet.families import standard
 from tokenjet.families.rope import read_rope
+from tokenjet.families.standard import FULL
 
 DEFAULTS = dict(
     vocab_size=151936, hidden_size=2048, intermediate_size=5632, num_hidden_layers=48,
@@ -16,16 +17,13 @@ DEFAULTS = dict(
     linear_num_value_heads=32, moe_intermediate_size=512, shared_expert_intermediate_size=512,
     num_experts=512, num_experts_per_tok=10, norm_topk_prob=True,
 )  # fmt: skip
-_FULL, _LINEAR = "full_attention", "linear_attention"
+_LINEAR = "linear_attention"
 _HEAD_SIZES = 16, 32, 64, 128
 
 
 def read(config: Fields) -> ModelSpec:
     moe = replace(read_experts(config, least=0), normalize=config.flag("norm_topk_prob"))
-    layers, step = standard.read_layers(config), config.integer("decoder_sparse_step", 1)
-    sparse = {*layers[step - 1 :: step]} - {*config.items("mlp_only_layers", int)}
-    mlps = [moe if moe.count and i in sparse else standard.read_mlp(config) for i in layers]
-    return read_hybrid(config, mlps, interleaved=True)
+    return read_hybrid(config, standard.choose_sparse_layers(config, moe), interleaved=True)
 
 
 def read_experts(config: Fields, least: int = 1) -> MoESpec:
@@ -52,7 +50,7 @@ def read_hybrid(
     layers = zip(spec.layers, kinds, strict=True)
     return replace(
         spec,
-        layers=tuple(x if kind == _FULL else replace(x, mixer=delta_net) for x, kind in layers),
+        layers=tuple(x if kind == FULL else replace(x, mixer=delta_net) for x, kind in layers),
     )
 
 
@@ -73,15 +71,10 @@ def _read_delta_net(config: Fields, interleaved: bool) -> DeltaNetSpec:
 
 def _read_layer_types(config: Fields) -> list[str]:
     layers, interval = standard.read_layers(config), config.integer("full_attention_interval", 4)
-    kinds = config.items("layer_types", str)
-    kinds = kinds or [_LINEAR if (layer + 1) % interval else _FULL for layer in layers]
-    for kind in kinds:
-        if kind not in (_FULL, _LINEAR):
-            raise config.unsupported(f"the layer type {kind!r}", f"Use {_FULL} or {_LINEAR}.")
-    if len(kinds) != len(layers):
-        raise config.invalid("layer_types", f"{len(layers)} entries, one for each layer")
-    if _FULL not in kinds:
-        raise config.unsupported(f"a model without a {_FULL} layer", "Use one that has some.")
+    kinds = standard.read_layer_types(config, _LINEAR)
+    kinds = kinds or [_LINEAR if (layer + 1) % interval else FULL for layer in layers]
+    if FULL not in kinds:
+        raise config.unsupported(f"a model without a {FULL} layer", "Use one that has some.")
     return kinds
 
 

@@ -19,7 +19,7 @@ from tokenjet.core.spec import (
 from tokenjet.families.rope import check_head_size, read_max_len, read_rope
 
 _MAX_LAYERS = 4096
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, _SLIDING = "full_attention", "sliding_attention"
 _SPARES = (
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # made from the config
     r"(^|\.)(mtp|mtp_layers|v_head)\.",  # heads for drafts and for values
@@ -77,9 +77,28 @@ def read_moe(config: Fields, inner_size: int, least: int = 1) -> MoESpec:
     return MoESpec(count, per_token, inner_size)
 
 
+def choose_sparse_layers(config: Fields, moe: MoESpec) -> list[MLPSpec | MoESpec]:
+    """As Qwen does: `moe` on every so many layers, and an MLP on the rest."""
+    layers, step = read_layers(config), config.integer("decoder_sparse_step", 1)
+    sparse = {*layers[step - 1 :: step]} - {*config.items("mlp_only_layers", int)}
+    mlp = read_mlp(config)
+    return [moe if moe.count and layer in sparse else mlp for layer in layers]
+
+
+def read_layer_types(config: Fields, other: str) -> list[str]:
+    """Full attention or `other` for each layer, or nothing if the config does not say."""
+    kinds, count = config.items("layer_types", str), len(read_layers(config))
+    for kind in kinds:
+        if kind not in (FULL, other):
+            raise config.unsupported(f"the layer type {kind!r}", f"Use {FULL} or {other}.")
+    if kinds and len(kinds) != count:
+        raise config.invalid("layer_types", f"{count} entries, one for each layer")
+    return kinds
+
+
 def read_windows(config: Fields, window: int, slides: Callable[[int], bool]) -> list[int]:
     """Each layer's window: by `layer_types`, or where the config has none, by `slides`."""
-    kinds = [kind == _SLIDING for kind in config.items("layer_types", str)]
+    kinds = [kind == _SLIDING for kind in read_layer_types(config, _SLIDING)]
     return [window * sliding for sliding in kinds or map(slides, read_layers(config))]
 
 
@@ -95,7 +114,8 @@ def read_decoder(
     mixers = mixer if isinstance(mixer, Sequence) else [mixer] * count
     mlps = mlp if isinstance(mlp, Sequence) else [mlp] * count
     windows = window if isinstance(window, Sequence) else [window] * count
-    _check_layer_types(config, count, windows)
+    if read_layer_types(config, _SLIDING) not in ([], [_SLIDING if w else FULL for w in windows]):
+        raise config.invalid("layer_types", "what sliding_window and use_sliding_window allow")
     _check_longrope(config, mixers)
     first = NormSpec("input_layernorm", eps, norm_offset)
     second = NormSpec("post_attention_layernorm", eps, norm_offset)
@@ -122,15 +142,3 @@ def _check_longrope(config: Fields, mixers: Sequence[AttentionSpec | LatentAtten
                 "longrope on only some layers, with scaled queries or with latent attention",
                 "Use another kind of RoPE.",
             )
-
-
-def _check_layer_types(config: Fields, count: int, windows: Sequence[int]) -> None:
-    if not (kinds := config.items("layer_types", str)):
-        return
-    for kind in kinds:
-        if kind not in (_FULL, _SLIDING):
-            raise config.unsupported(f"the layer type {kind!r}", f"Use {_FULL} or {_SLIDING}.")
-    if len(kinds) != count:
-        raise config.invalid("layer_types", f"{count} entries, one for each layer")
-    if kinds != [_SLIDING if window else _FULL for window in windows]:
-        raise config.invalid("layer_types", "what sliding_window and use_sliding_window allow")
