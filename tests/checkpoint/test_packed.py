@@ -112,6 +112,14 @@ def test_fused_projections_with_different_orders_match(tmp_path):
     assert_right(gptq(tmp_path, desc_act="each", **SIZES), 1, 2)
 
 
+@pytest.mark.parametrize(("version", "declared", "bits"), [(2, "gptq", 4), (1, "gptq_v2", 8)])
+def test_a_symmetric_file_may_declare_the_wrong_version(tmp_path, version, declared, bits):
+    model = gptq(tmp_path, version=version, bits=bits, group=32)
+    config = dict(quant_method="gptq", bits=bits, sym=True, checkpoint_format=declared)
+    tiny.edit_config(tmp_path, quantization_config=config)
+    assert_right(model, 1)
+
+
 def test_a_quantized_head_matches(tmp_path, monkeypatch):
     monkeypatch.setattr(oracle, "PROJECTIONS", (*oracle.PROJECTIONS, "lm_head"))
     assert_right(gptq(tmp_path, **SIZES), 1, 2)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from tokenjet.kernels.launch import cdiv, power_of_two
 from tokenjet.quant.packed import (
@@ -20,6 +21,9 @@ from tokenjet.quant.packed import (
     unpack_bits,
 )
 from tokenjet.quant.stored import Projection, Reader, Share, scaled
+
+# A byte of symmetric zeros, in each version. Either counts, as some files declare the wrong one.
+_MIDDLES = {4: (0x77, 0x88), 8: (0x7F, 0x80)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +47,13 @@ class Gptq(Qweight):
             size, g_idx = read_g_idx(reader, f"{name}.g_idx", columns, groups)
         elif cdiv(columns, size) != groups:
             size = group_size(projection, f"{name}.scales", groups)
-        # The offset was taken from whole words, so a zero of 0 has borrowed from its neighbour.
-        ones = 0x11111111 if bits == 4 else 0x01010101
-        zeros = unpack_bits(stored.read() + cls.zero_offset * ones, bits)
-        symmetric = bool((zeros == 1 << bits - 1).all())
+        octets = stored.read().numpy().view("u1")
+        symmetric = any((octets == middle).all() for middle in _MIDDLES[bits])
+
+        def read_zeros(device: torch.device) -> Tensor:
+            # The offset was taken from whole words, so a zero of 0 has borrowed from its neighbour.
+            offset = cls.zero_offset * (0x11111111 if bits == 4 else 0x01010101)
+            return unpack_bits((stored.read() + offset).to(device), bits).t().float()
 
         def read_codes(outputs: Share, inputs: Share | None, device: torch.device) -> Unpack:
             own = read_block(words, scaled(inputs, bits, 32), outputs, device)
@@ -55,7 +62,7 @@ class Gptq(Qweight):
         return PackedPart(
             projection, words, bits, read_codes,
             lambda device: read_finite(f"{name}.scales", scales, device).t(),
-            None if symmetric else lambda device: zeros.to(device).t().float(), size, g_idx,
+            None if symmetric else read_zeros, size, g_idx,
         )  # fmt: skip
 
 

@@ -56,9 +56,9 @@ class PackedPart(PlainPart):
         scales = self.read_scales(device).expand(projection.rows, -1)
         zeros = (
             self.read_zeros(device) if self.read_zeros else scales.new_full((), 2**self.bits / 2)
-        )
-        beyond = 0, 0, 0, max(own.start + own.size - projection.rows, 0)
-        scales, zeros = F.pad(scales, beyond), F.pad(zeros.expand_as(scales), beyond)
+        ).expand_as(scales)
+        if (beyond := own.start + own.size - projection.rows) > 0:
+            scales, zeros = (F.pad(terms, (0, 0, 0, beyond)) for terms in (scales, zeros))
         base, step = own.start // 8 * 8, max(_SLAB // projection.shape[1], 1)
         around = Share(base, cdiv(own.start % 8 + own.size, 8) * 8)
         unpack = self.read_codes(around, projection.inputs, device)
@@ -95,16 +95,23 @@ class PackedPart(PlainPart):
         sizes = (self.groups_of_inputs(share).bincount() for share in shares)
         return max(int((each + -each % group).sum()) for each in sizes)
 
-    def arrange(self, group: int, width: int) -> tuple[Tensor | None, Tensor]:
+    def arrange(
+        self, group: int, width: int, device: torch.device
+    ) -> tuple[Tensor | None, Tensor | slice]:
         """Each packed column's input, or -1 for padding; and each packed group's stored group."""
-        groups = self.groups_of_inputs(self.projection.inputs)
+        share = self.projection.inputs
+        start = share.start if share else 0
+        if self.g_idx is None and group == self.group and start + width <= self.projection.columns:
+            return None, slice(start // group, (start + width) // group)
+        groups = self.groups_of_inputs(share)
         if self.g_idx is None:
-            return None, groups[torch.arange(0, width, group).clamp_(max=len(groups) - 1)]
+            firsts = torch.arange(0, width, group).clamp_(max=len(groups) - 1)
+            return None, groups[firsts].to(device)
         ordered, inputs = groups.sort(stable=True)
         padding = -groups.bincount() % group
         places = torch.arange(len(groups)) + (padding.cumsum(0) - padding)[ordered]
         order = torch.full((width,), -1).index_copy_(0, places, inputs)
-        return order, groups[order[::group]]
+        return order.to(device), groups[order[::group]].to(device)
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +211,7 @@ def _check_room(matrix: Matrix, part: PackedPart) -> None:
 
 def _repack(matrix: Matrix, row: int, part: PackedPart) -> None:
     device, width = matrix.codes.device, CHUNK * matrix.chunks
-    order, groups = (t if t is None else t.to(device) for t in part.arrange(matrix.group, width))
+    order, groups = part.arrange(matrix.group, width, device)
     if matrix.order is not None:
         inputs = part.projection.shape[1]
         order = torch.arange(width, device=device) if order is None else order
@@ -213,11 +220,11 @@ def _repack(matrix: Matrix, row: int, part: PackedPart) -> None:
 
     def write(first: int, codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
         scales, zeros = scales[:, groups], zeros[:, groups]
-        if order is None:
-            codes = F.pad(codes, (0, width - codes.shape[1]))
-        else:  # padding takes some input, so its weight must be zero
+        if order is not None:  # padding takes some input, so its weight must be zero
             nothing = zeros.byte().repeat_interleave(matrix.group, 1)
             codes = codes[:, order].where(order >= 0, nothing)
+        elif codes.shape[1] < width:
+            codes = F.pad(codes, (0, width - codes.shape[1]))
         matrix.put(row + first, codes.contiguous(), scales, zeros)
 
     part.slabs(device, write)
@@ -237,11 +244,12 @@ def read_block(
     own = stored.cut(1, None if columns == Share(0, width) else columns)
     block = torch.zeros((rows.size, own.shape[1]), dtype=stored.dtype, device=device)
     # Through one small buffer, since fresh host memory takes longer to map than to fill.
-    buffer = torch.empty(min(block.nbytes, _READ_BYTES), dtype=torch.uint8)
+    size = min(block.nbytes, _READ_BYTES)
+    buffer = torch.empty(size, dtype=torch.uint8, pin_memory=block.is_cuda)
     step, end = max(_READ_BYTES // block[0].nbytes, 1), min(rows.start + rows.size, height)
     for first in range(rows.start, end, step):
         values = own.read(range(first, min(first + step, end)), buffer)
-        block[first - rows.start :][: len(values)] = values
+        block[first - rows.start :][: len(values)].copy_(values)  # blocks, so the buffer is free
     return block
 
 
