@@ -15,6 +15,7 @@ from tokenjet.parallel import collect_tensors
 from tokenjet.quant.packed import Packed
 
 oracle = pytest.importorskip("tests.checkpoint.packed_oracle")
+packing = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
 awq, compressed, gptq, modelopt = oracle.awq, oracle.compressed, oracle.gptq, oracle.modelopt
 
 SIZES = tiny.FP8_SIZES | dict(num_hidden_layers=2)
@@ -120,9 +121,78 @@ def test_a_symmetric_file_may_declare_the_wrong_version(tmp_path, version, decla
     assert_right(model, 1)
 
 
-def test_a_quantized_head_matches(tmp_path, monkeypatch):
-    monkeypatch.setattr(oracle, "PROJECTIONS", (*oracle.PROJECTIONS, "lm_head"))
-    assert_right(gptq(tmp_path, **SIZES), 1, 2)
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(gptq, **SIZES),
+        partial(compressed, presets="W4A16_ASYM", family="qwen3_next", group=16),
+    ],
+    ids=["gptq", "asymmetric"],
+)
+def test_a_quantized_head_and_router_match(tmp_path, monkeypatch, build):
+    monkeypatch.setattr(oracle, "PROJECTIONS", (*oracle.PROJECTIONS, "lm_head", "gate"))
+    assert_right(build(tmp_path), 1, 2)
+
+
+def test_a_layers_tensors_say_which_of_the_files_formats_it_has(tmp_path):
+    """Exporters name a layer as it is in memory, which may not be how it is saved."""
+    model = compressed(tmp_path, {"moe": "NVFP4A16", "": "W8A16"}, "mixtral", group=16)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("re:.*moe", "re:.*mlp"))
+    assert_right(model, 1, 2)
+
+
+@pytest.mark.parametrize("filled", [True, False])
+def test_actorder_by_group_matches(tmp_path, filled):
+    """Permute the inputs of `down_proj`, or give it the g_idx that was never filled in."""
+    model, name = compressed(tmp_path, "W4A16", group=32), "model.layers.0.mlp.down_proj"
+    order = torch.randperm(96, generator=torch.Generator().manual_seed(0))
+    stored, real = tiny.read_tensors(tmp_path), tiny.read_tensors(model.dequantized)
+    stored[f"{name}.weight_g_idx"] = (order // 32 if filled else order * 0 - 1).int()
+    if filled:
+        codes = packing.unpack_from_int32(stored[f"{name}.weight_packed"], 4, (64, 96))
+        stored[f"{name}.weight_packed"] = packing.pack_to_int32(codes[:, order], 4)
+        real[f"{name}.weight"] = real[f"{name}.weight"][:, order]
+    tiny.write_tensors(tmp_path, stored)
+    tiny.write_tensors(model.dequantized, real)
+    assert_right(model, 1, 2)
+
+
+def test_quantize_config_speaks_where_the_config_does_not(tmp_path):
+    model = gptq(tmp_path, group=32, sym=False)
+    tiny.edit_config(tmp_path, "quantization_config")
+    with pytest.raises(CheckpointError, match=r"qweight is packed.*quantization_config"):
+        load_decoder(model)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "sym": false}')
+    assert_right(model, 1)
+
+
+def test_gemmas_experts_match_under_vllms_names(tmp_path, monkeypatch):
+    experts = ".moe.experts."
+
+    def twins(*args, save=tiny.twins, **config):
+        model, tensors = save(*args, **config)
+        for name in [name for name in tensors if ".experts." in name]:
+            layer, kind = name.split(".experts.")
+            parts = ["down"] if kind == "down_proj" else ["gate", "up"]
+            for i, expert in enumerate(tensors.pop(name)):
+                for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+                    tensors[f"{layer}{experts}{i}.{part}_proj.weight"] = weight.clone()
+        return model, tensors
+
+    monkeypatch.setattr(tiny, "twins", twins)
+    sizes = dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32)
+    model = modelopt(tmp_path, "gemma4_text", **sizes)
+    real = tiny.read_tensors(model.dequantized)
+    for layer in (f"model.layers.{i}" for i in range(3)):
+        gate, up, down = (
+            torch.stack([real.pop(f"{layer}{experts}{i}.{part}_proj.weight") for i in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        real[f"{layer}.experts.gate_up_proj"] = torch.cat((gate, up), 1)
+        real[f"{layer}.experts.down_proj"] = down
+    tiny.write_tensors(model.dequantized, real)
+    assert_right(model, 1, 2)
 
 
 def test_ranks_that_would_split_a_group_of_attention_are_refused(tmp_path):

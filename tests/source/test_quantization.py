@@ -39,11 +39,11 @@ def test_fp8_layouts_are_recognised(open_config, declared):
 def test_each_layer_takes_the_group_that_names_it_most_closely(open_config):
     both = {"weights": FP8, "input_activations": FP8}
     groups = {
-        "a": both | {"targets": ["Linear", QUERY]},
+        "a": both | {"targets": ["Linear", QUERY, "re:.*v_proj"]},
         "b": {"weights": FP8, "targets": ["re:.*self_attn"]},
     }
     spec = open_config(quantization_config=compressed({}) | {"config_groups": groups}).spec
-    names = QUERY, "model.layers.1.self_attn.q_proj", "model.layers.0.mlp.up_proj"
+    names = QUERY, "model.layers.1.self_attn.v_proj", "model.layers.0.mlp.up_proj"
     assert list(map(spec.format_of, names)) == ["fp8", "w8a16", "fp8"]
 
 
@@ -58,6 +58,15 @@ def test_modelopt_speaks_where_the_config_does_not(open_config):
         open_config(modelopt(quant_algo="FP8", kv_cache_quant_algo="INT8"))
 
 
+@pytest.mark.parametrize(
+    ("layout", "found"), [(":auto_gptq", "gptq"), (":auto_awq", "awq"), ("", "gptq_v2")]
+)
+def test_auto_round_names_the_layout_that_it_packed(open_config, layout, found):
+    declared = {"quant_method": "auto-round", "packing_format": f"auto_round{layout}"}
+    declared["extra_config"] = {"lm_head": {"bits": 16, "data_type": "fp"}}
+    assert open_config(quantization_config=declared).spec.format_of(QUERY) == found
+
+
 def test_gpt_oss_may_be_mxfp4(open_config):
     source = open_config(model_type="gpt_oss", quantization_config={"quant_method": "mxfp4"})
     assert source.spec.format_of("model.layers.0.mlp.experts.down_proj") == "mxfp4"
@@ -69,6 +78,8 @@ def test_gpt_oss_may_be_mxfp4(open_config):
         ({"quant_method": "awq", "bits": 8}, "AWQ in 8 bits"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
         ({"quant_method": "gptq", "bits": 3}, "GPTQ in 3 bits"),
+        ({"quant_method": "gptq", "dynamic": {"-:a": False, "+:b": {"bits": 2}}}, "b: GPTQ in 2"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:fake"}, "auto_round:fake"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"load_in_8bit": True}, "bitsandbytes"),
         ({"bits": 4}, "quant_method"),

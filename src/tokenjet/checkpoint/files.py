@@ -127,7 +127,8 @@ class _Slice(StoredTensor):
 
 
 def plain_name(name: str) -> str:
-    return _TEXT_MODEL.sub("model.", name).replace("language_model.lm_head", "lm_head")
+    name = _TEXT_MODEL.sub("model.", name).replace("language_model.lm_head", "lm_head")
+    return name.replace(".moe.experts.", ".experts.")  # vLLM's name, in some files of Gemma 4
 
 
 def list_tensors(path: Path) -> Iterable[StoredTensor]:
@@ -186,6 +187,10 @@ class TensorFiles:
     def find(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
         """The tensor, which now counts as used."""
         if name not in self._stored:
+            stem = name.removesuffix(".weight")
+            for packed in (f"{stem}.qweight", f"{stem}.weight_packed", f"{stem}_packed"):
+                if packed in self._stored:
+                    raise _undeclared(f"{packed} is packed")
             raise CheckpointError(
                 f"The checkpoint has no tensor {name}, which its config.json calls for. "
                 "Check that the config and the weights belong together, and that all are there."
@@ -205,11 +210,7 @@ class TensorFiles:
         """A tensor that must not be quantized."""
         stored = self.find(name, shape)
         if stored.dtype.itemsize == 1 or not stored.dtype.is_floating_point:
-            raise CheckpointError(
-                f"Tensor {name} is stored as {stored.type_name}, a quantization that config.json "
-                "does not declare for it or that is not supported there. Restore the config's "
-                "quantization_config, or use a checkpoint that keeps it in 16 or 32 bits."
-            )
+            raise _undeclared(f"{name} is stored as {stored.type_name}")
         return stored
 
     def refuse_unused(self, spares: Sequence[str]) -> None:
@@ -226,6 +227,14 @@ class TensorFiles:
                 "not call for. Check that the config and the weights belong together, or remove "
                 "tensors that the model does not need."
             )
+
+
+def _undeclared(fact: str) -> CheckpointError:
+    return CheckpointError(
+        f"Tensor {fact}, a quantization that config.json does not declare for it or that is not "
+        "supported there. Restore the config's quantization_config, or use a checkpoint that keeps "
+        "it in 16 or 32 bits."
+    )
 
 
 def _is_spare(stored: StoredTensor, spares: Sequence[str]) -> bool:

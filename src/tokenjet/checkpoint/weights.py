@@ -18,7 +18,7 @@ from tokenjet.quant.stored import Projection
 
 
 def input_unit(loader: Loader, name: str) -> int:
-    return find_format(loader.spec.format_of(name)).input_unit(loader, name)
+    return stored_format(loader, Projection(name, 0, 0)).input_unit(loader, name)
 
 
 def check_split(loader: Loader, out: Projection, rank_counts: list[int]) -> None:
@@ -33,8 +33,10 @@ def check_split(loader: Loader, out: Projection, rank_counts: list[int]) -> None
 
 
 def stored_format(loader: Loader, projection: Projection) -> type[WeightFormat]:
-    declared = find_format(loader.spec.format_of(projection.name))
-    return declared if declared.holds(loader, projection) else Plain
+    """Its tensors tell the file's formats apart, since a config may name it in other words."""
+    names = loader.spec.format_of(projection.name), *(r.format for r in loader.spec.quantization)
+    formats = (find_format(name) for name in dict.fromkeys(names) if name != "plain")
+    return next((each for each in formats if each.holds(loader, projection)), Plain)
 
 
 def _load(

@@ -31,12 +31,10 @@ class CompressedInt(Packed):
         name = projection.name
         if f"{name}.weight" in reader:
             return reader.find(f"{name}.weight").dtype == torch.int8
-        return f"{name}.weight_packed" in reader
+        return f"{name}.weight_packed" in reader and f"{name}.weight_global_scale" not in reader
 
     @classmethod
     def input_unit(cls, reader: Reader, name: str) -> int:
-        if f"{name}.weight_scale" not in reader:
-            return 1
         groups = (*reader.find(f"{name}.weight_scale").shape, 1, 1)[1]
         if f"{name}.weight_shape" not in reader:
             return 16
@@ -56,8 +54,8 @@ class CompressedInt(Packed):
         if height > 1:
             reader.find(f"{name}.weight_scale", (rows, groups))
         size, g_idx = group_size(projection, f"{name}.weight_scale", groups), None
-        if f"{name}.weight_g_idx" in reader:
-            size, g_idx = read_g_idx(reader, f"{name}.weight_g_idx", columns, groups)
+        if stated := read_g_idx(reader, f"{name}.weight_g_idx", columns, groups):
+            size, g_idx = stated
         for unused in (f"{name}.{part}" for part in _UNUSED):
             if unused in reader:
                 reader.find(unused)

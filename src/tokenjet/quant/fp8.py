@@ -45,7 +45,8 @@ class Fp8(LinearFormat):
 
     @classmethod
     def holds(cls, reader: Reader, projection: Projection) -> bool:
-        return not projection.stacked and reader.find(f"{projection.name}.weight").dtype == FP8
+        name = f"{projection.name}.weight"
+        return not projection.stacked and name in reader and reader.find(name).dtype == FP8
 
     @classmethod
     def input_unit(cls, reader: Reader, name: str) -> int:

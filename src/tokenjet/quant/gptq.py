@@ -43,8 +43,8 @@ class Gptq(Qweight):
         scales = find_typed(reader, f"{name}.scales", None, (groups, rows))
         stored = find_typed(reader, f"{name}.qzeros", torch.int32, (groups, rows * bits // 32))
         size, g_idx = power_of_two(cdiv(columns, groups or 1)), None  # the last may be short
-        if f"{name}.g_idx" in reader:
-            size, g_idx = read_g_idx(reader, f"{name}.g_idx", columns, groups)
+        if stated := read_g_idx(reader, f"{name}.g_idx", columns, groups):
+            size, g_idx = stated
         elif cdiv(columns, size) != groups:
             size = group_size(projection, f"{name}.scales", groups)
         octets = stored.read().numpy().view("u1")

@@ -187,8 +187,6 @@ class Qweight(Packed):
 
     @classmethod
     def input_unit(cls, reader: Reader, name: str) -> int:
-        if f"{name}.qweight" not in reader:
-            return 1
         stored = (reader.find(f"{name}.{part}") for part in ("qweight", "qzeros", "scales"))
         return cls.unit_of(*((*each.shape, 1, 1) for each in stored))  # `find` names a bad shape
 
@@ -231,8 +229,8 @@ def _repack(matrix: Matrix, row: int, part: PackedPart) -> None:
 
 
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
-    """The fields of each word along the last dimension, from the lowest, as uint8."""
-    octets = words.contiguous().view(torch.uint8)
+    """The fields of each word along the rows, from the lowest, as uint8."""
+    octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), -1).flatten(-2)
 
 
@@ -295,10 +293,17 @@ def group_unit(columns: int, groups: int) -> int:
     return math.gcd(CHUNK, columns // groups) if groups > 1 and columns % groups == 0 else 1
 
 
-def read_g_idx(reader: Reader, name: str, columns: int, groups: int) -> tuple[int, Tensor | None]:
-    """The size of a group, and each input's group unless they come in order."""
+def read_g_idx(
+    reader: Reader, name: str, columns: int, groups: int
+) -> tuple[int, Tensor | None] | None:
+    """The size of a group, and each input's group unless they come in order, if the file says."""
+    if name not in reader:
+        return None
     g_idx = reader.find(name, (columns,)).read().long()
-    if g_idx.min() < 0 or g_idx.max() >= groups:
+    least, most = map(int, g_idx.aminmax())
+    if least == most <= 0:  # never filled in, as compressed-tensors takes -1 to mean
+        return None
+    if least < 0 or most >= groups:
         raise CheckpointError(f"Tensor {name} names groups that have no scale. Quantize it again.")
     size = max(int((g_idx == 0).sum()), 1)
     return size, None if g_idx.equal(torch.arange(columns) // size) else g_idx

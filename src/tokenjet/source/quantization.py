@@ -1,9 +1,11 @@
 """Which quantization a checkpoint declares. One that no weight format reads is refused by name."""
 
 import re
+from pathlib import Path
 
 from tokenjet.core.fields import Fields
 from tokenjet.core.spec import FormatRule
+from tokenjet.source.files import read_fields
 
 _REMEDY = "Use the model's unquantized checkpoint, or one in FP8 (e4m3), AWQ, GPTQ or NVFP4."
 _BLOCK = [128, 128]
@@ -13,7 +15,12 @@ _MODELOPT = {
     "NVFP4": "nvfp4",
     "W4A16_NVFP4": "nvfp4",
 }
-_FP8 = (FormatRule("fp8"),)
+_AUTO_ROUND = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+}
 
 
 def read_quantization(config: Fields, modelopt: Fields) -> tuple[FormatRule, ...]:
@@ -22,11 +29,14 @@ def read_quantization(config: Fields, modelopt: Fields) -> tuple[FormatRule, ...
     if config.get("quantization"):
         raise config.unsupported("MLX quantization", _REMEDY)
     key = "quantization_config" if config.get("quantization_config") else "compression_config"
-    declared = config.section(key)
+    declared, usual = config.section(key), ""
+    if not declared.values:  # AutoGPTQ used to write only a file of its own
+        declared = read_fields(Path(modelopt.where).with_name("quantize_config.json"))
+        usual = "gptq"
     if not declared.values:
         return beside
 
-    method = declared.text("quant_method", "").lower()
+    method = declared.text("quant_method", usual).lower()
     if method == "fp8":
         return _read_plain(declared)
     if method == "compressed-tensors":
@@ -35,6 +45,8 @@ def read_quantization(config: Fields, modelopt: Fields) -> tuple[FormatRule, ...
         return _read_awq(declared)
     if method == "gptq":
         return _read_gptq(declared)
+    if method == "auto-round":
+        return _read_auto_round(declared)
     if method in ("modelopt", "modelopt_fp4", "modelopt_mixed") or (
         not method and declared.get("quant_algo")
     ):
@@ -58,7 +70,7 @@ def _read_plain(declared: Fields) -> tuple[FormatRule, ...]:
     if declared.text("activation_scheme", "dynamic").lower() not in ("static", "dynamic"):
         raise declared.invalid("activation_scheme", "'static' or 'dynamic'")
     _check_block(declared, declared.get("weight_block_size", _BLOCK))
-    return _FP8
+    return (FormatRule("fp8"),)
 
 
 def _read_awq(declared: Fields) -> tuple[FormatRule, ...]:
@@ -72,10 +84,24 @@ def _read_awq(declared: Fields) -> tuple[FormatRule, ...]:
     return (FormatRule("awq"),)
 
 
+def _check_bits(declared: Fields, method: str, exceptions: str) -> None:
+    """Which layers the `exceptions` are for shows in their tensors."""
+    layers = declared.section(exceptions)
+    for each in (declared, *(layers.section(key) for key in layers.values if key[:2] != "-:")):
+        if (bits := each.integer("bits", 4)) not in (4, 8, 16, 32):
+            raise each.unsupported(f"{method} in {bits} bits", "Use a checkpoint in 4 or 8 bits.")
+
+
+def _read_auto_round(declared: Fields) -> tuple[FormatRule, ...]:
+    _check_bits(declared, "AutoRound", "extra_config")
+    layout, kind = declared.text("packing_format"), declared.text("data_type", "int")
+    if layout not in _AUTO_ROUND or kind != "int":
+        raise declared.unsupported(f"AutoRound's {kind} weights in the {layout} layout", _REMEDY)
+    return (FormatRule(_AUTO_ROUND[layout]),)
+
+
 def _read_gptq(declared: Fields) -> tuple[FormatRule, ...]:
-    """The bits and groups of each layer, which `dynamic` may vary, show in its tensors."""
-    if (bits := declared.integer("bits", 4)) not in (4, 8):
-        raise declared.unsupported(f"GPTQ in {bits} bits", "Use a checkpoint in 4 or 8 bits.")
+    _check_bits(declared, "GPTQ", "dynamic")
     layout = declared.text("checkpoint_format", declared.text("format", "gptq")).lower()
     if declared.get("is_marlin_format"):
         layout = "marlin"
@@ -94,11 +120,9 @@ def _read_modelopt(declared: Fields) -> tuple[FormatRule, ...]:
         return ()
     if algorithm.upper() != "MIXED_PRECISION":
         return (FormatRule(_modelopt_format(declared)),)
-    layers, names = declared.section("quantized_layers"), dict[str, list[str]]()
-    for name in layers.values:
-        names.setdefault(_modelopt_format(layers.section(name)), []).append(re.escape(name))
-    # A name may be that of a whole block, such as a layer's experts.
-    return tuple(FormatRule(kind, rf"({'|'.join(each)})(\.|\Z)") for kind, each in names.items())
+    layers = declared.section("quantized_layers")
+    kinds = {_modelopt_format(layers.section(name)) for name in layers.values}
+    return tuple(map(FormatRule, sorted(kinds)))
 
 
 def _modelopt_format(declared: Fields) -> str:
@@ -122,10 +146,13 @@ def _read_compressed_tensors(declared: Fields) -> tuple[FormatRule, ...]:
         kind = _compressed_format(group, group.text("format", declared.text("format", "")))
         if group.section("weights").values:
             for target in group.items("targets", str) or ["Linear"]:
-                targets[_pattern(group, target)] = kind
-    # A layer's own name comes before a pattern, and a pattern before its class.
-    ordered = sorted(targets, key=lambda pattern: (not pattern, not pattern.endswith(r"\Z")))
-    return tuple(FormatRule(targets[pattern], pattern) for pattern in ordered)
+                targets[target] = kind
+    kinds = set(targets.values())
+    if not kinds >= {"fp8", "w8a16"}:  # only these two have the same tensors
+        return tuple(map(FormatRule, sorted(kinds)))
+    # As in compressed-tensors: a layer's own name, then patterns in sorted order, then its class.
+    ordered = sorted(targets, key=lambda target: (target[:1].isupper(), "re:" in target, target))
+    return tuple(FormatRule(targets[target], _pattern(groups, target)) for target in ordered)
 
 
 def _compressed_format(group: Fields, layout: str) -> str:
@@ -145,13 +172,13 @@ def _compressed_format(group: Fields, layout: str) -> str:
     return "fp8" if inputs.values else "w8a16"
 
 
-def _pattern(group: Fields, target: str) -> str:
+def _pattern(groups: Fields, target: str) -> str:
     if not target.startswith("re:"):
         return "" if target[:1].isupper() else rf"(model\.)?{re.escape(target)}\Z"
     try:
         return re.compile(target.removeprefix("re:")).pattern
     except re.error as error:
-        raise group.invalid("targets", f"valid regular expressions ({error})") from None
+        raise groups.unsupported(f"the target {target!r} ({error})", "Correct it.") from None
 
 
 def _check_fp8(scheme: Fields, strategies: tuple[str, ...]) -> None:
