@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.checkpoint import packed_oracle
@@ -82,6 +84,49 @@ def test_each_kind_of_layer_takes_an_adapter(tmp_path, family, config, targets):
     each = [adapter(model, tmp_path / "adapter", targets, r=20), None]
     with model.llm(**CPU, max_lora_rank=20) as llm:
         assert worst_error(model, generate(llm, PROMPTS[:2], each), each) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("mistral", dict(bias="all", layers_to_transform=[1], init_lora_weights="nora")),
+        ("qwen2", dict(ensure_weight_tying=True, init_lora_weights="mica")),
+    ],
+)
+def test_options_that_leave_plain_matrices_match(tmp_path, family, config):
+    model = tiny.plain(tmp_path / "model", family)
+    each = [adapter(model, tmp_path / "adapter", ["v_proj", "embed_tokens"], **config)]
+    with model.llm(**CPU) as llm:
+        assert worst_error(model, generate(llm, PROMPTS[:1], each), each) < 1e-3
+
+
+def test_all_linear_on_a_multimodal_model_matches_for_text(tmp_path, monkeypatch):
+    text = tiny.random_model("mistral")
+    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    whole = transformers.Mistral3ForConditionalGeneration(
+        transformers.Mistral3Config(
+            vision_config=vision, text_config=text.config, tie_word_embeddings=False
+        )
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(folder := tmp_path / "model")
+    monkeypatch.setattr(tiny.Tiny, "load_oracle", lambda _: whole.from_pretrained(folder))
+    model = tiny.Tiny(folder, folder)
+    each = [adapter(model, tmp_path / "adapter", "all-linear")]
+    with model.llm(**CPU) as llm:
+        assert worst_error(model, generate(llm, PROMPTS[:1], each), each) < 1e-3
+
+
+def test_saved_embeddings_may_have_been_rounded_for_training(tmp_path):
+    tiny.random_model("llama").float().save_pretrained(folder := tmp_path / "model")
+    tiny.write_tensors(folder, {n: (1.01 * t).half() for n, t in tiny.read_tensors(folder).items()})
+    model = tiny.Tiny(folder, folder)
+    each = [adapter(model, tmp_path / "adapter", EVERYTHING)]
+    saved = load_file(path := tmp_path / "adapter" / "adapter_model.safetensors")
+    save_file({n: t.bfloat16() if "base_layer" in n else t.clone() for n, t in saved.items()}, path)
+    with model.llm(**CPU) as llm:
+        assert worst_error(model, generate(llm, PROMPTS[:1], each), each) < 1e-3
 
 
 @pytest.mark.parametrize("form", ["awq", "gptq", "fp8"])

@@ -47,7 +47,7 @@ def renamed(name, to):
 SPOILED = {
     "use_dora": configured(use_dora=True),
     "modules_to_save": configured(modules_to_save=["lm_head"]),
-    "bias='all'": configured(bias="all"),
+    r"q_proj\.base_layer\.bias": holding({f"{Q}.base_layer.bias": torch.ones(64)}),
     "pissa": configured(init_lora_weights="pissa"),
     "IA3": configured(peft_type="IA3"),
     "Set max_lora_rank=32": configured(r=32),

@@ -67,7 +67,9 @@ class AdapterLayout:
         """Fill `row`, which holds zeros. Returns a digest of the adapter, the same on each rank."""
         pairs, digest = dict(self._read(adapter)), sha256()
         if not pairs:
-            raise CheckpointError(f"{adapter.weights} holds no LoRA matrices. Save it again.")
+            raise CheckpointError(
+                f"{adapter.weights} holds no LoRA matrices for the text model. Use another adapter."
+            )
         for name, pair in sorted(pairs.items()):
             digest.update(f"{name} {len(pair.a)} ".encode())
             for matrix in pair:
@@ -94,6 +96,8 @@ class AdapterLayout:
         by_module: dict[str, dict[str, StoredTensor]] = {}
         for stored in list_tensors(adapter.weights):
             name = stored.name.removeprefix(_PREFIX)
+            if any(re.search(spare, name) for spare in self._source.spec.spares):
+                continue  # for a part that no text passes through, such as a vision tower
             if match := _MATRIX.fullmatch(name):
                 by_module.setdefault(match[1], {})[match[2] or match[3]] = stored
             elif not self._is_the_models(name, stored):
@@ -120,13 +124,14 @@ class AdapterLayout:
             yield name, Pair(a, b * adapter.scale(module))
 
     def _is_the_models(self, name: str, stored: StoredTensor) -> bool:
-        """With an adapter for the embeddings or the head, peft saves a copy of both."""
+        """With an adapter for the embeddings or the head, peft saves both, as it loaded them."""
         spec, name = self._source.spec, _in_model(name.replace(".base_layer.", "."))
         table, head = f"{spec.embeddings_name}.weight", f"{spec.head_name}.weight"
         if name not in (table, head):
             return False
         files = TensorFiles(self._source.weight_files())
-        return files.find(next(n for n in (name, table, head) if n in files)).equals(stored)
+        own = files.find(next(n for n in (name, table, head) if n in files))
+        return own.equals(stored, rounded=True)
 
 
 def _in_model(name: str) -> str:

@@ -77,8 +77,9 @@ class StoredTensor:
         place = self.name, self.path, self.offset, size_bytes, self.type_name, shape
         return _Slice(*place, self, dim, share, parts)
 
-    def equals(self, other: "StoredTensor") -> bool:
-        """Whether both hold the same values. It reads no further than the first difference."""
+    def equals(self, other: "StoredTensor", rounded: bool = False) -> bool:
+        """Whether both hold the same values, or would if not `rounded` to bfloat16 or float16."""
+        rtol, atol = (2**-8, 2**-24) if rounded else (0, 0)
         if self.shape != other.shape or not self.shape:
             return self.shape == other.shape and self.read().equal(other.read())
         step = max(_CHUNK_BYTES // max(self.row_bytes, 1), 1)
@@ -89,7 +90,7 @@ class StoredTensor:
             same_bytes = ours.dtype == theirs.dtype and np.array_equal(
                 ours.view(torch.uint8).numpy(), theirs.view(torch.uint8).numpy()
             )
-            if not (same_bytes or ours.double().equal(theirs.double())):
+            if not (same_bytes or theirs.double().allclose(ours.double(), rtol, atol)):
                 return False
         return True
 

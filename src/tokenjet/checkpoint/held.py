@@ -39,8 +39,8 @@ class HeldTensor(StoredTensor):
             values = torch.cat((values, values.new_zeros((beyond, *values.shape[1:]))))
         return HeldTensor.of(self.name, values.movedim(0, dim + 1).flatten(dim, dim + 1))
 
-    def equals(self, other: StoredTensor) -> bool:
-        assert isinstance(other, HeldTensor)
+    def equals(self, other: StoredTensor, rounded: bool = False) -> bool:
+        assert isinstance(other, HeldTensor) and not rounded
         ours, theirs = self.values, other.values
         return same_view(ours, theirs) or ours.equal(theirs.to(ours))
 

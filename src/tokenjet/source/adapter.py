@@ -15,10 +15,10 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Each makes peft compute something other than x · Aᵀ · Bᵀ beside a linear layer.
 _REFUSED = """
     use_dora modules_to_save lora_bias trainable_token_indices target_parameters layer_replication
-    alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config ensure_weight_tying
+    alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config
 """
 # The others, such as PiSSA and LoftQ, are trained against base weights that they have changed.
-_STARTS = True, False, "gaussian", "eva", "orthogonal"
+_STARTS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 _MERGE = "Merge the adapter into its model, with peft's merge_and_unload, and serve that."
 
 
@@ -64,9 +64,8 @@ def open_adapter(path: str, download_dir: str | None) -> AdapterSource:
     for key in _REFUSED.split():
         if config.get(key):
             raise config.unsupported(key, _MERGE)
-    for key, allowed in (("bias", ("none",)), ("init_lora_weights", _STARTS)):
-        if (value := config.get(key, allowed[0])) not in allowed:
-            raise config.unsupported(f"{key}={value!r}", _MERGE)
+    if (start := config.get("init_lora_weights", True)) not in _STARTS:
+        raise config.unsupported(f"init_lora_weights={start!r}", _MERGE)
     if not (folder / WEIGHTS).is_file():
         raise CheckpointError(
             f"{path} has no {WEIGHTS}. Save the adapter as safetensors: a pickled "
