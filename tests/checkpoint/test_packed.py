@@ -195,9 +195,8 @@ def test_gemmas_experts_match_under_vllms_names(tmp_path, monkeypatch):
     assert_right(model, 1, 2)
 
 
-def test_ranks_that_would_split_a_group_of_attention_are_refused(tmp_path):
-    with pytest.raises(SettingError, match=r"o_proj.*blocks of 128.*\[1, 2\]"):
-        llm_on_threads(awq(tmp_path, **SIZES), 4)
+def test_ranks_may_split_a_group_of_attention(tmp_path):
+    assert_right(awq(tmp_path, **SIZES), 4)
 
 
 def test_a_name_for_quantization_must_be_the_checkpoints(tmp_path):

@@ -13,6 +13,7 @@ from tokenjet.layers.moe import Experts
 from tokenjet.quant import find_format
 from tokenjet.quant.format import LinearFormat, WeightFormat
 from tokenjet.quant.fp8 import OnlineFp8
+from tokenjet.quant.packed import SMALLEST_GROUP, Packed
 from tokenjet.quant.plain import Plain
 from tokenjet.quant.stored import Projection
 
@@ -24,6 +25,10 @@ def input_unit(loader: Loader, name: str) -> int:
 def check_split(loader: Loader, out: Projection, rank_counts: list[int]) -> None:
     """Ranks take the inputs of a mixer's `out` by heads, which cannot be padded to whole blocks."""
     ranks, unit = loader.shard.ranks, input_unit(loader, out.name)
+    if issubclass(
+        stored_format(loader, out), Packed
+    ):  # ranks that share a group each keep its scale
+        unit = min(unit, SMALLEST_GROUP)
     if ranks > 1 and out.columns % (ranks * unit):
         fitting = [n for n in rank_counts if n == 1 or out.columns % (n * unit) == 0]
         raise SettingError(

@@ -25,7 +25,7 @@ from tokenjet.quant.stored import Projection, Reader, Share, Stored, Write, scal
 Sizes = tuple[int, ...]
 Unpack = Callable[[slice], Tensor]  # unsigned codes `[rows, columns]`, for whole runs of 8 rows
 
-_SMALLEST_GROUP = 16
+SMALLEST_GROUP = 16
 _RAGGED_GROUP = 32  # where groups differ in size, each is padded to a multiple of it
 _SLAB = 1 << 26  # weights that a thread holds unpacked at a time
 _READ_BYTES = 8 << 20
@@ -129,7 +129,7 @@ class Packed(LinearFormat):
         orders = [(part.g_idx, parts[i - i % each].g_idx) for i, part in enumerate(parts)]
         alike = all(a is b or (a is not None and b is not None and a.equal(b)) for a, b in orders)
         tiled = sum(part.projection.shape[0] for part in parts[:each]) % 16 == 0
-        return alike and tiled and min(part.widest_group for part in parts) >= _SMALLEST_GROUP
+        return alike and tiled and min(part.widest_group for part in parts) >= SMALLEST_GROUP
 
     @classmethod
     def allocate(cls, reader: Reader, parts: Sequence[PackedPart], experts: int) -> Packed:
