@@ -71,6 +71,10 @@ def _scheme(preset, target="Linear", **changes):
     return scheme
 
 
+def w4a16(weight, group):
+    return _compress(weight, _scheme("W4A16", group_size=group))
+
+
 def compressed(folder, presets, family="llama", group=None, **config):
     """`presets` is one, or one for each word that a projection's name may hold."""
     presets = {"": presets} if isinstance(presets, str) else presets

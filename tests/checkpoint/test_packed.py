@@ -167,30 +167,22 @@ def test_quantize_config_speaks_where_the_config_does_not(tmp_path):
     assert_right(model, 1)
 
 
-def test_gemmas_experts_match_under_vllms_names(tmp_path, monkeypatch):
-    experts = ".moe.experts."
-
-    def twins(*args, save=tiny.twins, **config):
-        model, tensors = save(*args, **config)
-        for name in [name for name in tensors if ".experts." in name]:
-            layer, kind = name.split(".experts.")
-            parts = ["down"] if kind == "down_proj" else ["gate", "up"]
-            for i, expert in enumerate(tensors.pop(name)):
-                for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
-                    tensors[f"{layer}{experts}{i}.{part}_proj.weight"] = weight.clone()
-        return model, tensors
-
-    monkeypatch.setattr(tiny, "twins", twins)
-    sizes = dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32)
-    model = modelopt(tmp_path, "gemma4_text", **sizes)
-    real = tiny.read_tensors(model.dequantized)
-    for layer in (f"model.layers.{i}" for i in range(3)):
-        gate, up, down = (
-            torch.stack([real.pop(f"{layer}{experts}{i}.{part}_proj.weight") for i in range(4)])
-            for part in ("gate", "up", "down")
-        )
-        real[f"{layer}.experts.gate_up_proj"] = torch.cat((gate, up), 1)
-        real[f"{layer}.experts.down_proj"] = down
+@pytest.mark.parametrize("stacked", [True, False])
+def test_gemmas_experts_match_stacked_or_under_vllms_names(tmp_path, stacked):
+    sizes = dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64)
+    model = compressed(tmp_path, "W4A16", "gemma4_text", group=32, **sizes)
+    stored, real = tiny.read_tensors(tmp_path), tiny.read_tensors(model.dequantized)
+    for name in [name for name in real if ".experts." in name]:
+        (layer, kind), stack = name.split(".experts."), stored.pop(name)
+        tensors, values = oracle.w4a16(stack.flatten(0, 1).float(), group=32)
+        real[name], parts = values.view(stack.shape), kind.split("_")[:-1]
+        for key in ("packed", "scale"):
+            each = tensors[f"weight_{key}"].unflatten(0, (4, len(parts), -1))
+            stored |= {f"{name}_{key}": each.flatten(1, 2)} if stacked else {
+                f"{layer}.moe.experts.{i}.{part}_proj.weight_{key}": each[i, j].clone()
+                for i in range(4) for j, part in enumerate(parts)
+            }  # fmt: skip
+    tiny.write_tensors(tmp_path, stored)
     tiny.write_tensors(model.dequantized, real)
     assert_right(model, 1, 2)
 

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ DTYPES = {
 }
 # How multimodal files name their text model, which then goes by the names of a plain one.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(?!lm_head)(model\.)?")
+_PACKED_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj_(packed|scale)")
 _LARGEST_HEADER = 100 << 20
 _REMEDY = "Download or copy it again."
 _CHUNK_BYTES = 4 << 20
@@ -162,12 +163,29 @@ def list_tensors(path: Path) -> Iterable[StoredTensor]:
     return found
 
 
+def _unstack(stored: StoredTensor) -> Iterator[StoredTensor]:
+    """Some files of compressed-tensors hold a layer's packed experts as `[experts, out, any]`."""
+    match = _PACKED_STACK.fullmatch(stored.name)
+    if not (
+        match and len(stored.shape) == 3 and stored.size_bytes and type(stored) is StoredTensor
+    ):
+        yield stored
+        return
+    (experts, rows, columns), kinds = stored.shape, match[2].split("_")
+    for i in range(count := experts * len(kinds)):
+        name = f"{match[1]}.{i // len(kinds)}.{kinds[i % len(kinds)]}_proj.weight_{match[3]}"
+        size, shape = stored.size_bytes // count, (rows // len(kinds), columns)
+        yield replace(
+            stored, name=name, offset=stored.offset + i * size, size_bytes=size, shape=shape
+        )
+
+
 class TensorFiles:
     """The tensors of a checkpoint, by name."""
 
     def __init__(self, sources: Iterable[Path | StoredTensor]) -> None:
         each = (list_tensors(one) if isinstance(one, Path) else [one] for one in sources)
-        listed = [stored for tensors in each for stored in tensors]
+        listed = [part for tensors in each for stored in tensors for part in _unstack(stored)]
         # A base model is saved without the prefix that it has under a head.
         bare = any(stored.name.startswith("layers.") for stored in listed)
         self._stored: dict[str, StoredTensor] = {}
@@ -189,7 +207,7 @@ class TensorFiles:
         """The tensor, which now counts as used."""
         if name not in self._stored:
             stem = name.removesuffix(".weight")
-            for packed in (f"{stem}.qweight", f"{stem}.weight_packed", f"{stem}_packed"):
+            for packed in (f"{stem}.qweight", f"{stem}.weight_packed"):
                 if packed in self._stored:
                     raise _undeclared(f"{packed} is packed")
             raise CheckpointError(
