@@ -47,6 +47,17 @@ def test_a_mixed_batch_matches_peft_with_any_number_of_slots(llama, mixed, slots
             assert worst_error(llama, outputs, mixed) < 1e-3
 
 
+def test_equal_requests_to_load_in_place_read_the_adapter_once_a_call(llama, mixed, monkeypatch):
+    reads, read = [], Adapters.read
+    monkeypatch.setattr(Adapters, "read", lambda *args: (reads.append(args), read(*args)))
+    requests = [replace(mixed[0].request, load_inplace=True) for _ in PROMPTS]
+    prompts = [{"prompt_token_ids": ids} for ids in PROMPTS]
+    with llama.llm(**CPU) as llm:
+        for calls in (1, 2):
+            llm.generate(prompts, SamplingParams(max_tokens=1), False, lora_request=requests)
+            assert len(reads) == calls
+
+
 def test_adapters_are_copied_in_pieces_while_others_decode(llama, mixed, monkeypatch):
     copies, fill = [], Adapters._fill
 

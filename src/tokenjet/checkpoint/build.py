@@ -213,10 +213,7 @@ def _moe(loader: Loader, layer: str, spec: MoESpec) -> MoE:
     name, count = f"{layer}.{next(stored, spec.names[-1])}".rstrip("."), spec.count
     scores = [Projection(f"{name}.{spec.router}", count, loader.spec.hidden_size)]
     gate_row = replace(scores[0], name=f"{name}.{spec.shared_gate}", rows=1)
-    # Some exporters of a quantized Gemma 4 name its experts as vLLM does.
-    nested = (f"{name}.moe.experts.0.down_proj.{kind}" for kind in ("weight", "weight_packed"))
-    within = ".moe" * any(tensor in loader for tensor in nested)
-    ups, downs = _expert_parts(loader, f"{name}{within}.experts", spec)
+    ups, downs = _expert_parts(loader, f"{name}.experts", spec)
     shared = choice_bias = None
     if own := _shared_parts(loader, name, spec, ups[0], downs[0]):
         ups, downs, count = [*ups, *own[:2]], [*downs, own[2]], count + 1

@@ -29,7 +29,7 @@ QUANTIZATIONS = {
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq", "gptq_v2")),
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("fp8", "nvfp4")),
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
-    "moe_wna16": ("awq", "gptq", "gptq_v2"),
+    **dict.fromkeys(("moe_wna16", "auto-round"), ("awq", "gptq", "gptq_v2")),
     "compressed-tensors": ("compressed_int", "fp8", "nvfp4", "w8a16"),
 }
 _KV_CACHE_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}

@@ -188,16 +188,16 @@ class LLM(BaseLLM, Control, AbstractContextManager["LLM"]):
         if isinstance(loras, (list, tuple)):
             chosen = _one_each(loras, batch, "lora_request")
         held = None if loras is None else ExitStack()
-        adapters: dict[int, Adapter | None] = {}  # by the identity of the request for it
+        adapters: dict[str, Adapter | None] = {}  # by the request for it, which may be of any type
 
         def prompts() -> Iterator[ProcessedPrompt]:
             for index, (item, item_params) in enumerate(zip(batch, each, strict=True)):
                 try:
                     prompt = prepare(item, item_params)
                     if held and (lora := chosen[index]) is not None:
-                        if id(lora) not in adapters:
-                            adapters[id(lora)] = held.enter_context(self._adapters.requested(lora))
-                        prompt.adapt(adapters[id(lora)])
+                        if (key := repr(lora)) not in adapters:
+                            adapters[key] = held.enter_context(self._adapters.requested(lora))
+                        prompt.adapt(adapters[key])
                     if priorities:
                         prompt.prioritize(priorities[index], self.settings.scheduling_policy)
                     yield prompt

@@ -14,6 +14,7 @@ _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
