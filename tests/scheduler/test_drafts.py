@@ -59,6 +59,13 @@ def test_drafts_shorten_where_only_the_first_stands():
     assert choices(policy_for(), (0.8, 0, 0), 8)[-100:].count(1) > 90
 
 
+def test_probes_are_paid_for_by_the_time_that_steps_take():
+    made = choices(policy_for(replace(HEAD, context_token=0)), (1, 0, 0), 128)
+    probes = np.flatnonzero(np.equal(made, 3))
+    short, long = (STEPS[n][2] + 500 * 128 * n * HEAD.drafted_context_token for n in (1, 3))
+    assert probes[-1] - probes[-2] == np.ceil(1.02 * (long - short) / (0.01 * short))
+
+
 def test_a_stretch_without_first_drafts_says_nothing_against_the_later_ones():
     choices(policy := policy_for(MODEL), (0, 0, 0), 1)
     assert set(choices(policy, (1, 1, 1), 1)) == {0, 3}

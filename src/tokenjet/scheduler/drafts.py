@@ -18,6 +18,7 @@ class _Option(NamedTuple):
     with_masks: bool
     share: float  # of the sequences, that get them
     cost: float
+    charged: float  # with what drafts must gain beyond their cost
 
 
 class DraftPolicy:
@@ -60,24 +61,23 @@ class DraftPolicy:
         if sequences >= len(plain):
             return 0
         plain_cost = plain.item(sequences) + context_tokens * known.context_token
-        options = [_Option(0, True, 0, plain_cost)]
+        options = [_Option(0, True, 0, plain_cost, plain_cost)]
         for drafts, by_size in self._step_costs.items():
             if drafts and sequences < len(by_size):
                 per_token = known.context_token + drafts * known.drafted_context_token
                 cost = by_size.item(sequences) + context_tokens * per_token
-                cost += catch_up / _PAYBACK_STEPS
+                charged = (cost + catch_up / _PAYBACK_STEPS) * _LEAST_GAIN
                 if masked:
-                    options.append(
-                        _Option(drafts, False, 1 - masked / sequences, cost * _LEAST_GAIN)
-                    )
-                    cost += known.mask_wait + masked * drafts * known.draft_mask
-                options.append(_Option(drafts, True, 1, cost * _LEAST_GAIN))
-        best = max(options, key=lambda x: (1 + x.share * self._gains[x.drafts]) / x.cost)
-        hoped = max(options, key=lambda x: (1 + x.share * x.drafts) / x.cost)
+                    options.append(_Option(drafts, False, 1 - masked / sequences, cost, charged))
+                    wait = known.mask_wait + masked * drafts * known.draft_mask
+                    cost, charged = cost + wait, charged + wait
+                options.append(_Option(drafts, True, 1, cost, charged))
+        best = max(options, key=lambda x: (1 + x.share * self._gains[x.drafts]) / x.charged)
+        hoped = max(options, key=lambda x: (1 + x.share * x.drafts) / x.charged)
         self._probing = False
         if hoped > best:
             self._savings += self._probe_share * best.cost
-            self._probing = self._savings >= hoped.cost - best.cost + catch_up
+            self._probing = self._savings >= hoped.charged - best.charged + catch_up
         drafts, self.with_masks, *_ = hoped if self._probing else best
         return drafts
 
