@@ -2,7 +2,9 @@
 
 import json
 import re
+from functools import partial
 
+import llguidance
 import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
@@ -11,6 +13,7 @@ from tests import tiny
 from tests.drafters.drafting import CPU, assert_same_answers, draft_at_will, drafter, stats_of
 from tests.runner.test_runner import replays, with_graphs
 from tokenjet import LLM, SamplingParams, StructuredOutputsParams
+from tokenjet.core.errors import RequestError
 from tokenjet.engine.grammar_budget import GrammarBudget
 
 SMALL = dict(max_num_seqs=6, max_num_batched_tokens=36, max_model_len=80, block_size=4)
@@ -102,3 +105,17 @@ def test_a_slow_grammar_gets_no_masks_for_drafts(tmp_path, monkeypatch):
         (output,) = answer(llm, CONSTRAINTS[:1], SAMPLING[:1])
         assert not stats_of(llm).num_draft_tokens
     assert re.fullmatch(PAIRS, output.outputs[0].text)
+
+
+def test_a_grammar_that_fails_behind_a_draft_fails_as_without_drafts(tmp_path, monkeypatch):
+    """The answer may end after four of its tokens, but no mask for the fifth can be made."""
+    draft_at_will(monkeypatch, stops=0, shorter=0)
+    limits = partial(llguidance.LLParserLimits, step_max_items=40)
+    monkeypatch.setattr(llguidance, "LLParserLimits", limits)
+    grammar = 'start: "a" "a" "a" "a" w*\nw: ' + " | ".join(f'"{x}" w' for x in "bcdefghijklmno")
+    constraint = dict(structured_outputs=StructuredOutputsParams(grammar=grammar + ' | "p"'))
+    model = with_tokenizer(tmp_path)
+    for config in (None, drafter("ngram", None, None)):
+        llm = LLM(model.folder, **CPU, **SMALL, speculative_config=config)
+        with llm, pytest.raises(RequestError, match="Too many items"):
+            llm.generate("aaaaaaaa", SamplingParams(**constraint), use_tqdm=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -133,9 +134,11 @@ class Constraints:
                     and (token := drafts.item(entries[id_], column - 1)) >= 0
                     and mask.item(token >> 5) >> (token & 31) & 1
                 }
-                for id_ in self._follow(ahead, allowed):
-                    del allowed[id_]
+                self._follow(ahead, allowed)
                 ids, bits = self._fill(ahead, allowed)
+                # A copy that has failed allows the end, which its original might then accept.
+                sound = [id_ in ahead.filters or not ahead.matchers[id_].error for id_ in ids]
+                ids, bits = list(compress(ids, sound)), bits[sound]
                 if not ids:
                     break
                 cells += [entries[id_] * columns + column for id_ in ids]
