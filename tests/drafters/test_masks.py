@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from unittest import mock
 
 import llguidance
 import pytest
@@ -15,6 +16,7 @@ from tests.runner.test_runner import replays, with_graphs
 from tokenjet import LLM, SamplingParams, StructuredOutputsParams
 from tokenjet.core.errors import RequestError
 from tokenjet.engine.grammar_budget import GrammarBudget
+from tokenjet.runner import ModelRunner
 
 SMALL = dict(max_num_seqs=6, max_num_batched_tokens=36, max_model_len=80, block_size=4)
 PAIRS = r"(\[[ab]{1,3}=[01]\]){4,6}"
@@ -119,3 +121,31 @@ def test_a_grammar_that_fails_behind_a_draft_fails_as_without_drafts(tmp_path, m
         llm = LLM(model.folder, **CPU, **SMALL, speculative_config=config)
         with llm, pytest.raises(RequestError, match="Too many items"):
             llm.generate("aaaaaaaa", SamplingParams(**constraint), use_tqdm=False)
+
+
+def test_tokens_are_reported_before_the_wait_for_the_next_drafts(tmp_path, monkeypatch):
+    draft_at_will(monkeypatch, stops=0)
+    model, events = with_tokenizer(tmp_path), []
+    wait = ModelRunner.wait_for_drafts
+    monkeypatch.setattr(ModelRunner, "wait_for_drafts", lambda x: events.append("wait") or wait(x))
+    with LLM(model.folder, **CPU, **SMALL, speculative_config=drafter("ngram", None, None)) as llm:
+        llm._client.subscribe(lambda steps: events.extend("first" for _ in steps[0].update.started))
+        answer(llm, CONSTRAINTS[:1], SAMPLING[:1])
+    assert events[:2] == ["first", "wait"]
+
+
+def test_a_step_that_awaits_its_masks_ends_before_the_cache_sleeps(tmp_path, monkeypatch):
+    draft_at_will(monkeypatch, stops=0)
+    model, config = with_tokenizer(tmp_path, "qwen3_5_text"), drafter("ngram", None, None)
+    with LLM(
+        model.folder, **CPU, **SMALL, enable_sleep_mode=True, speculative_config=config
+    ) as llm:
+        expected = answer(llm, CONSTRAINTS[:1], SAMPLING[:1])
+        llm.generate(PROMPT, SamplingParams(**CONSTRAINTS[0], stop="["), use_tqdm=False)
+        llm.sleep()
+        with mock.patch.object(ModelRunner, "sample") as sample:
+            while llm._client.core.busy:  # as a server does
+                llm._client.step()
+        sample.assert_not_called()
+        llm.wake_up()
+        assert_same_answers(answer(llm, CONSTRAINTS[:1], SAMPLING[:1]), expected)

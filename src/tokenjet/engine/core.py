@@ -62,6 +62,7 @@ class EngineCore:
         self._scheduler = Scheduler(self.limits, enable_prefix_caching)
         self._constraints = Constraints(grammars)
         self._in_flight: list[tuple[Step, PendingStep]] = []
+        self._unsampled: tuple[Step, dict[int, int]] | None = None  # and its masked entries
         self.readiness = Readiness()
         self._pause: str | None = None  # its mode
         self._frozen = False  # no step is planned
@@ -70,6 +71,7 @@ class EngineCore:
 
     def step(self) -> StepUpdate:
         """Enqueues a step, and returns what came of the one before it."""
+        self._sample()
         refused = self._add_compiled() if self._constraints.compiling else []
         update = None if self._in_flight else StepUpdate()
         constrained = self._constraints.matchers or self._constraints.filters
@@ -77,17 +79,25 @@ class EngineCore:
         drafts = self._scheduler.choose_drafts()
         if not self._frozen and (step := self._scheduler.schedule(drafts, paused)):
             self._runner.forward(step.plan)
-            masks = None
-            if entries := self._scheduler.sampling_entries(step, self._constraints.masked):
-                # A mask depends on the last token, so wait for it now, behind the forward pass.
+            entries = self._scheduler.sampling_entries(step, self._constraints.masked)
+            self._unsampled = step, entries
+            if entries:  # a mask depends on the last token, so wait for it behind the forward pass
                 update = update or self._land()
-                masks = self._constraints.masks(entries, step.plan, self._runner.wait_for_drafts)
-            self._in_flight.append((step, self._runner.sample(masks)))
+            # Masks for drafts wait for this step too, so the tokens that have come go out first.
+            if not (entries and step.plan.num_drafts):
+                self._sample()
         update = update or self._land()
         update.finished += refused + self._aborted
         self._aborted.clear()
         update.stats = self._scheduler.stats(len(self._constraints.compiling) + len(self._held))
         return update
+
+    def _sample(self) -> None:
+        if self._unsampled is not None:
+            (step, entries), self._unsampled, masks = self._unsampled, None, None
+            if entries:
+                masks = self._constraints.masks(entries, step.plan, self._runner.wait_for_drafts)
+            self._in_flight.append((step, self._runner.sample(masks)))
 
     def _land(self) -> StepUpdate:
         step, pending = self._in_flight[0]
@@ -109,7 +119,7 @@ class EngineCore:
     @property
     def busy(self) -> bool:
         can_run = not self._frozen and (len(self._scheduler) or self._constraints.compiling)
-        return bool(self._in_flight or can_run or self._aborted)
+        return bool(self._in_flight or self._unsampled or can_run or self._aborted)
 
     def warm_up(self) -> Limits:
         """Does now what the first constrained request would make all the others wait for."""
@@ -188,6 +198,7 @@ class EngineCore:
         self._change(self._runner.trainer.update_weights, weights)
 
     def _change(self, change: Callable[[Any], None], argument: Any) -> None:
+        self._sample()  # it may write to the cache, which is about to be gone
         try:
             change(argument)
         finally:
@@ -201,6 +212,7 @@ class EngineCore:
         """Drops every request, and the prefix cache: an interrupted step may not have filled it."""
         self._scheduler = Scheduler(self.limits, self._caching)
         self._constraints.clear()
+        self._unsampled = None
         while self._in_flight:
             self._in_flight.pop(0)[1].wait()
 
