@@ -149,3 +149,16 @@ def test_a_step_that_awaits_its_masks_ends_before_the_cache_sleeps(tmp_path, mon
         sample.assert_not_called()
         llm.wake_up()
         assert_same_answers(answer(llm, CONSTRAINTS[:1], SAMPLING[:1]), expected)
+
+
+def test_an_interrupted_wait_for_drafts_leaves_the_ranks_in_step(tmp_path, monkeypatch):
+    draft_at_will(monkeypatch, stops=0)
+    model, config = with_tokenizer(tmp_path), drafter("ngram", None, None)
+    with LLM(
+        model.folder, **CPU, **SMALL, tensor_parallel_size=2, speculative_config=config
+    ) as llm:
+        expected = answer(llm, CONSTRAINTS[:1], SAMPLING[:1])
+        interrupt = mock.patch.object(ModelRunner, "wait_for_drafts", side_effect=KeyboardInterrupt)
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            answer(llm)
+        assert_same_answers(answer(llm, CONSTRAINTS[:1], SAMPLING[:1]), expected)

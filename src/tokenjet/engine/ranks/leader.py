@@ -61,7 +61,7 @@ class Leader:
             self.team.commands_done += 1
 
     def wait_for_drafts(self) -> Ints:
-        with self.team.step():
+        with self.team.step(harmless=(KeyboardInterrupt,)):  # as in `_Pending.wait`
             return self._own.wait_for_drafts()
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
