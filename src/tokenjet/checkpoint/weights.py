@@ -25,10 +25,8 @@ def input_unit(loader: Loader, name: str) -> int:
 def check_split(loader: Loader, out: Projection, rank_counts: list[int]) -> None:
     """Ranks take the inputs of a mixer's `out` by heads, which cannot be padded to whole blocks."""
     ranks, unit = loader.shard.ranks, input_unit(loader, out.name)
-    if issubclass(
-        stored_format(loader, out), Packed
-    ):  # ranks that share a group each keep its scale
-        unit = min(unit, SMALLEST_GROUP)
+    if issubclass(stored_format(loader, out), Packed):
+        unit = min(unit, SMALLEST_GROUP)  # ranks that share a group each keep its scale
     if ranks > 1 and out.columns % (ranks * unit):
         fitting = [n for n in rank_counts if n == 1 or out.columns % (n * unit) == 0]
         raise SettingError(
