@@ -1,5 +1,6 @@
 """FP8 (e4m3) weights and activations, with scales per tensor, per row or per 128 × 128."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -155,7 +156,8 @@ def require_fp8(weight: Tensor) -> None:
 def read_scale(reader: Reader, name: str) -> Tensor:
     stored = reader.find(name)
     scale = stored.read().float()
-    usable = scale.numel() and (scale.isfinite() & (scale >= 0)).all()
+    values = scale.numpy()  # whose calls cost less, for the many thousands that experts have
+    usable = values.size and values.min() >= 0 and values.max() < math.inf
     if stored.dtype.itemsize == 1 or not usable:
         raise CheckpointError(
             f"Tensor {name} is not a usable scale: it must hold finite floats, none negative. "
@@ -192,6 +194,9 @@ def _cut_scale(scale: Tensor, projection: Projection) -> tuple[Tensor, bool]:
 def _fuse_scales(parts: Sequence[Fp8Part], experts: int) -> Tensor:
     """Keep each part's own scales, in the most compact form that the kernels take."""
     groups = max(part.scale.shape[1] for part in parts)
+    whole_blocks = (part.scale.shape == (part.weight.shape[0] / GROUP, groups) for part in parts)
+    if experts and all(whole_blocks):  # the same as below, without a scale for each row
+        return torch.cat([part.scale for part in parts]).view(experts, -1, groups)
     by_row = torch.cat([part.row_scales(groups) for part in parts])
     if experts:
         by_row = by_row.view(experts, -1, groups)
