@@ -11,6 +11,7 @@ from tokenjet.core.errors import RequestError, SettingError
 from tokenjet.core.params import SamplingParams, StructuredOutputsParams
 from tokenjet.text import lark
 from tokenjet.text.controls import ControlTokens, EncodedPrompt, Quoter
+from tokenjet.text.deepseek_calls import DeepSeekV3, DeepSeekV31
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.glm_calls import Glm45, Glm47
 from tokenjet.text.harmony import Harmony
@@ -24,7 +25,7 @@ from tokenjet.text.tagged import Tagged
 from tokenjet.text.template import ChatTemplate, TemplateRefusedError, check_variables
 from tokenjet.text.tokenizer import Tokenizer
 from tokenjet.text.tool_choice import ToolChoice
-from tokenjet.text.tool_formats import DeepSeek, Hermes, Llama3, Mistral, ToolFormat
+from tokenjet.text.tool_formats import Hermes, Llama3, Mistral, ToolFormat
 from tokenjet.text.xml_format import QwenXml
 
 T = TypeVar("T")
@@ -42,8 +43,8 @@ _TOOL_FORMATS: dict[str, type[ToolFormat] | None] = {
     "qwen3_xml": QwenXml,
     "glm45": Glm45,
     "glm47": Glm47,
-    "deepseek_v3": DeepSeek,
-    "deepseek_v31": DeepSeek,
+    "deepseek_v3": DeepSeekV3,
+    "deepseek_v31": DeepSeekV31,
     "llama3_json": Llama3,
     "llama4_json": Llama3,
     "mistral": Mistral,
@@ -91,9 +92,9 @@ class ChatFormat:
         reasoning_parser: str | None = None,
         default_variables: Mapping[str, Any] | None = None,
     ) -> None:
-        self._default_variables = check_variables(default_variables)
         self._tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, chat_template)
+        self._default_variables = self._with_aliases(check_variables(default_variables))
         self._dialect = _choose_dialect(
             tokenizer, self.template, tool_call_parser, reasoning_parser
         )
@@ -120,20 +121,22 @@ class ChatFormat:
                 "tool_choice or continue_final_message.",
                 "tool_choice",
             )
-        variables = check_variables(chat_template_kwargs)
+        variables = self._with_aliases(check_variables(chat_template_kwargs))
         if reasoning_effort is not None:
             variables = self._effort_variables(str(reasoning_effort)) | variables
         generates = add_generation_prompt and not continue_final_message
         variables = self._default_variables | {"add_generation_prompt": generates} | variables
         if variables.get("reasoning_effort") in _EFFORTS:
             variables["reasoning_effort"] = self._nearest_effort(variables)
-        history = normalize_messages(messages)
+        history = normalize_messages(messages, self._takes_text_arguments)
         encoded = self._encode(Chat(history, choice.offered), variables, continue_final_message)
         prompt, token_ids = encoded.text, encoded.token_ids
 
         opening = Opening(prompt, history[-1]["content"] if continue_final_message else None)
-        # A model that its template never shows the tools would not know when to stop calling.
-        several = parallel_tool_calls and not choice.named and self.template.mentions("tools")
+        # A model that never learnt tools would not know when to stop calling.
+        form = self._dialect.tool_text
+        learnt = self.template.mentions("tools") or bool(form and form.native)
+        several = parallel_tool_calls and not choice.named and learnt
         structured, arguments = params.structured_outputs, {}
         if structured is not None or choice.required or choice.binds:
             content = None if choice.required else _content(structured)
@@ -159,8 +162,14 @@ class ChatFormat:
         )
         return ChatTurn(prompt, token_ids, params, parser)
 
+    def _with_aliases(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """DeepSeek-V3.1's template has another name for `enable_thinking`."""
+        if "enable_thinking" in variables and self.template.mentions("not thinking is defined"):
+            return {"thinking": variables["enable_thinking"]} | variables
+        return variables
+
     def _effort_variables(self, effort: str) -> dict[str, Any]:
-        variables = self._dialect.effort_variables(effort)
+        variables = self._with_aliases(self._dialect.effort_variables(effort))
         reasons = any(map(self.template.mentions, (*_THINK, *_MISTRAL_THINK)))
         if any(map(self.template.mentions, variables)) or (effort == "none" and not reasons):
             return variables
@@ -182,6 +191,18 @@ class ChatFormat:
                 self.template.fill(_PROBE, [], variables | {"reasoning_effort": other}, False)
                 return other
         return effort
+
+    @cached_property
+    def _takes_text_arguments(self) -> bool:
+        """DeepSeek's templates refuse an object. The first ones also garble a second call."""
+        if not ((form := self._dialect.tool_text) and form.native):
+            return False
+        call = {"function": {"name": "f", "arguments": {}}}
+        turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+        with suppress(RequestError):
+            prompt = self.template.fill(normalize_messages(_PROBE + turn * 2, True), [], {}, False)
+            return prompt.count(form.calls([call])) == 2
+        return False
 
     @cached_property
     def _controls(self) -> ControlTokens:
@@ -227,7 +248,7 @@ def _choose_dialect(
         elif template.mentions("[func_name1("):  # the example in Meta's prompt for this form
             tool_parser = "pythonic"
         elif template.mentions("tool▁calls▁begin"):
-            tool_parser = "deepseek_v3"
+            tool_parser = "deepseek_v3" if template.mentions("```json") else "deepseek_v31"
         elif template.mentions("<|start_header_id|>") and not template.mentions("<tool_call>"):
             tool_parser = "llama3_json"
         else:

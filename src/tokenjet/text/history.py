@@ -6,7 +6,7 @@ form. A chat that the template shows in full is left exactly as it is.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +43,8 @@ def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
         ({_PREAMBLE}, lambda chat: replace(chat, messages=preambles_apart(chat.messages))),
     ]
     if form is not None:
+        if form.native:
+            repairs.insert(1, ({_CALL, _REFUSED}, lambda chat: _calls_as_text(chat, form, ())))
         repairs += [
             ({_CALL, _RESULT, _PREAMBLE, _REFUSED}, lambda chat: _calls_as_text(chat, form)),
             ({_TOOLS}, lambda chat: _tools_as_text(chat, form)),
@@ -197,9 +199,11 @@ def preambles_apart(given: list[Message]) -> list[Message]:
     return messages
 
 
-def _calls_as_text(chat: Chat, form: ToolText) -> Chat:
+def _calls_as_text(
+    chat: Chat, form: ToolText, result_roles: Collection[str] = _RESULT_ROLES
+) -> Chat:
     def as_text(message: Message) -> Message:
-        if message["role"] in _RESULT_ROLES:
+        if message["role"] in result_roles:
             return {"role": "user", "content": form.result(message["content"])}
         if "tool_calls" not in message:
             return message
@@ -215,7 +219,8 @@ def _tools_as_text(chat: Chat, form: ToolText) -> Chat:
     description = form.describe(chat.tools)
     if first["role"] in SYSTEM_ROLES:
         opening = [first | {"content": _paragraphs(first["content"], description)}]
-    elif first["role"] == "user":  # a new system message would displace the template's own
+    elif first["role"] == "user" and not form.native:
+        # A new system message would displace the template's own.
         opening = [first | {"content": _paragraphs(description, first["content"])}]
     else:
         opening = [{"role": "system", "content": description}, first]

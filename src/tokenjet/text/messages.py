@@ -43,13 +43,20 @@ def plain_data(value: Any, param: str, depth: int = 0) -> Any:
     raise RequestError(f"{param} holds a {type(value).__name__}. Use JSON's types only.", param)
 
 
-def normalize_messages(messages: Any) -> list[Message]:
-    """New messages with string content, no null fields, and tool arguments as objects."""
+def normalize_messages(messages: Any, text_arguments: bool = False) -> list[Message]:
+    """New messages with string content, no null fields, and tool arguments as objects or text."""
     messages = plain_data(messages, "messages")
     if not isinstance(messages, list) or not messages:
         raise _invalid("messages", "a non-empty list of objects with a role and content")
     messages = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    _parse_arguments([call["function"] for m in messages for call in m.get("tool_calls", ())])
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if text_arguments:
+        for call in calls:
+            call["type"], given = "function", call["function"]["arguments"]
+            text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            call["function"]["arguments"] = text or "{}"
+    else:
+        _parse_arguments([call["function"] for call in calls])
     return list(messages)
 
 

@@ -16,15 +16,11 @@ from tokenjet.text.tags import Tags
 from tokenjet.text.xml_calls import read_xml_call
 
 _NAME = re.compile(r"\s*[\w.:/-]+\s*")
-_JSON_MARKS = ("{", "[", "```")
+JSON_MARKS = ("{", "[", "```")
 
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
-
-
-def _deepseek_tag(*words: str) -> str:
-    return "<\uff5c" + "\u2581".join(("tool", *words)) + "\uff5c>"
 
 
 class ToolFormat(ABC):
@@ -113,7 +109,7 @@ class Hermes(ToolFormat):
         closer = self._seen["</tool_call>"]
         space = yield from cursor.skip()
         if (yield from read_calls(cursor, answer, closer=closer)):
-            yield from _read_closer(cursor, closer)
+            yield from read_closer(cursor, closer)
         elif (yield from self._read_xml(cursor, answer, tools)):
             return
         elif (yield from cursor.accept(opener)):  # written twice
@@ -126,13 +122,13 @@ class Hermes(ToolFormat):
     def _read_xml(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         closer = self._seen["</tool_call>"]
         if found := (yield from read_xml_call(cursor, answer, tools, closer)):
-            yield from _read_closer(cursor, closer)
+            yield from read_closer(cursor, closer)
         return found
 
     def _read_untagged(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         closer = self._seen["</tool_call>"]
         if found := (yield from read_calls(cursor, answer, tools, closer)):
-            yield from _read_closer(cursor, closer)
+            yield from read_closer(cursor, closer)
         return found
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
@@ -161,56 +157,21 @@ class Hermes(ToolFormat):
         )
 
 
-class DeepSeek(Hermes):
-    """R1's distills are asked for Hermes's form, but fall back on their own or on bare JSON.
-
-    Their own is <calls begin><call begin>function<sep>NAME ```json {...} ```<call end><calls end>.
-    """
-
-    _BEGIN, _END = _deepseek_tag("call", "begin"), _deepseek_tag("call", "end")
-    _ALL_BEGIN, _ALL_END = _deepseek_tag("calls", "begin"), _deepseek_tag("calls", "end")
-    _DIVIDER = _deepseek_tag("sep")
-    tag_names = (*Hermes.tag_names, _ALL_BEGIN, _BEGIN, _DIVIDER, _END, _ALL_END)
-    opener_names = (*Hermes.opener_names, _ALL_BEGIN, _BEGIN)
-    untagged_marks = _JSON_MARKS
-
-    def call_follows(self, cursor: Cursor) -> Reading[bool]:
-        char = yield from cursor.peek()
-        return char in ("f", self._seen[self._BEGIN]) or (yield from super().call_follows(cursor))
-
-    def _read_tagged(
-        self, cursor: Cursor, answer: AnswerWriter, tools: Tools, opener: str
-    ) -> Reading[None]:
-        if opener == self.openers[0]:
-            return (yield from super()._read_tagged(cursor, answer, tools, opener))
-        if not (yield from answer.checked(cursor, partial(self._read_own, cursor))):
-            answer.content(opener)
-
-    def _read_own(self, cursor: Cursor, answer: AnswerWriter) -> Reading[bool]:
-        divider, end = self._seen[self._DIVIDER], self._seen[self._END]
-        yield from cursor.skip()
-        yield from cursor.accept(self._seen[self._BEGIN])
-        yield from cursor.accept("function" + divider)
-        if (yield from _read_named(cursor, answer, (divider, "```"), end)):
-            yield from cursor.skip(" \t\r\n`")
-            yield from _read_closer(cursor, end)
-            yield from _read_closer(cursor, self._seen[self._ALL_END])
-        return True
-
-
 class Llama3(ToolFormat):
     """{"name": ..., "parameters": ...}, <function=NAME>{...}</function>, or a call in Python."""
 
     tag_names = opener_names = ("<|python_tag|>", "<function=")
-    untagged_marks = _JSON_MARKS
+    untagged_marks = JSON_MARKS
     text = tool_text.LLAMA3
 
     def _read_tagged(
         self, cursor: Cursor, answer: AnswerWriter, tools: Tools, opener: str
     ) -> Reading[None]:
         if opener == "<function=":
-            if (yield from _read_named(cursor, answer, (">",), "</function>")):
-                yield from _read_closer(cursor, "</function>")
+            if (yield from read_named(cursor, answer, tools, (">",), "</function>")):
+                yield from read_closer(cursor, "</function>")
+            else:
+                answer.content(opener + (yield from cursor.skip()))
         elif not (yield from read_calls(cursor, answer)):
             yield from read_python_calls(cursor, answer, tools)
 
@@ -255,9 +216,9 @@ class Mistral(ToolFormat):
         self, cursor: Cursor, answer: AnswerWriter, tools: Tools, opener: str
     ) -> Reading[None]:
         if not (yield from read_calls(cursor, answer)):
-            yield from _read_named(
-                cursor, answer, (self._seen["[ARGS]"],), "", self._seen["[CALL_ID]"]
-            )
+            dividers, id_tag = (self._seen["[ARGS]"],), self._seen["[CALL_ID]"]
+            if not (yield from read_named(cursor, answer, tools, dividers, "", id_tag)):
+                answer.content(opener + (yield from cursor.skip()))
 
     def grammar(self, arguments: Mapping[str, str], several: bool) -> str:
         opener = self._tags.in_grammar("[TOOL_CALLS]")
@@ -287,29 +248,35 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
 
 
-def _read_named(
-    cursor: Cursor, answer: AnswerWriter, dividers: tuple[str, ...], closer: str, id_tag: str = ""
+def read_named(
+    cursor: Cursor,
+    answer: AnswerWriter,
+    tools: Tools,
+    dividers: tuple[str, ...],
+    closer: str,
+    id_tag: str = "",
 ) -> Reading[bool]:
-    """Read a tool's name, any of `dividers`, and its arguments. What is no call is content."""
+    """Read a name, any of `dividers`, and arguments. If no call comes, read nothing and say so."""
     parts: list[str] = []
     ends = (*dividers, "{")
     found = yield from cursor.until((*ends, id_tag) if id_tag else ends, parts.append)
+    name = without_stand_ins("".join(parts))
     if found == id_tag:
-        found = yield from cursor.until(ends, lambda _: None)
+        parts.append(id_tag)
+        found = yield from cursor.until(ends, parts.append)
+    if found is None or not (name in tools or _NAME.fullmatch(name)):
+        cursor.unread("".join(parts) + (found or ""))
+        return False
     if found == "{":
         cursor.unread(found)
-    elif found == "```":
+    elif found.endswith("```"):
         yield from cursor.accept("json")
-    name = without_stand_ins("".join(parts))
-    if found is None or not _NAME.fullmatch(name):
-        answer.content(name)
-        return False
-    answer.begin_call(name.strip())
+    answer.begin_call(name if name in tools else name.strip())
     yield from read_arguments(cursor, answer, closer)
     return True
 
 
-def _read_closer(cursor: Cursor, tag: str) -> Reading[None]:
+def read_closer(cursor: Cursor, tag: str) -> Reading[None]:
     """Read `tag` if it comes next, or as much of it as the text has left."""
     space = yield from cursor.skip()
     if not (yield from cursor.accept(tag)):

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenjet.text.messages import Tool
 
@@ -15,13 +15,12 @@ class ToolText:
     separator: str
     closer: str
     arguments_key: str = "arguments"
+    # The model learnt this form, with tools in the system message and results in their own role.
+    native: ClassVar[bool] = False
 
     def describe(self, tools: list[Tool]) -> str:
-        listed = "\n".join(_json(tool["function"]) for tool in tools)
-        return (
-            f"You can use these tools, whose parameters are JSON schemas:\n{listed}\n\n"
-            f"To call a tool, write:\n{self.opener}{self._example()}{self.closer}"
-        )
+        example = self.opener + self._example() + self.closer
+        return f"{self._listed(tools)}\n\nTo call a tool, write:\n{example}"
 
     def calls(self, calls: list[dict[str, Any]]) -> str:
         functions = [call["function"] for call in calls]
@@ -31,11 +30,15 @@ class ToolText:
     def result(self, content: str) -> str:
         return f"<tool_response>\n{content}\n</tool_response>"
 
+    def _listed(self, tools: list[Tool]) -> str:
+        listed = "\n".join(as_json(tool["function"]) for tool in tools)
+        return f"You can use these tools, whose parameters are JSON schemas:\n{listed}"
+
     def _example(self) -> str:
         return f'{{"name": the tool\'s name, "{self.arguments_key}": a JSON object}}'
 
     def _call(self, name: str, arguments: Any) -> str:
-        return _json({"name": name, self.arguments_key: arguments})
+        return as_json({"name": name, self.arguments_key: arguments})
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,7 @@ class _NamedText(ToolText):
         return f'tool_name{self.divider}{{"parameter": value}}'
 
     def _call(self, name: str, arguments: Any) -> str:
-        return name + self.divider + _json(arguments)
+        return name + self.divider + as_json(arguments)
 
 
 class _PythonText(ToolText):
@@ -67,5 +70,5 @@ GEMMA4 = _NamedText("<|tool_call>call:", "<tool_call|><|tool_call>call:", "<tool
 PYTHONIC = _PythonText("[", ", ", "]")
 
 
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
