@@ -12,6 +12,7 @@ from tests.text.test_grammar import allowing
 from tests.text.test_keyword_calls import NESTED, TAGS, Q
 from tokenjet.core.params import SamplingParams, StructuredOutputsParams
 from tokenjet.text import ChatFormat
+from tokenjet.text.stream import Cursor
 
 SCHEMA = {
     "type": "object",
@@ -178,3 +179,35 @@ def test_a_tagged_call_streams_and_an_untagged_one_waits_for_its_end(models):
     assert turn.parser().add(model.encode(f"<tool_call>\n{start}")).tool_calls
     assert not turn.parser().add(model.encode(start))
     assert model.parse(turn, start, "length") == (start, "", [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "start", "loop"),
+    [
+        ("deepseek_v3", "", "{"),
+        ("deepseek_v3", "", BEGIN),
+        ("hermes", "", '<tool_call>[{"id":'),
+        ("qwen3_coder", "", "<function=f>\n<parameter=a>\n"),
+        ("gemma4", "<|tool_call>call:g{", "a:x,"),
+    ],
+)
+def test_a_model_that_loops_costs_steps_in_proportion(models, monkeypatch, parser, start, loop):
+    model, read, counts = models(parser), Cursor._ahead, [0, 0]
+
+    def counted(cursor, count):
+        counts[index] += len(text := read(cursor, count))
+        return text
+
+    monkeypatch.setattr(Cursor, "_ahead", counted)
+    for index, times in enumerate((400, 1600)):  # noqa: B007
+        joined(model.turn(tools=tools()), model.encode(start + loop * times), "stop")
+    assert counts[1] < 6 * counts[0]
+
+
+def test_a_call_is_found_after_text_that_was_read_many_times(models):
+    model, call = models("gemma4"), "<|tool_call>call:g{%s}<tool_call|>"
+    made = model.parse(model.turn(tools=tools()), call % f"a:[{'x,' * 500}]" + call % "")[2]
+    assert [json.loads(text) for _, text in made] == [{"a": ["x"] * 500}, {}]
+    model, prose = models("deepseek_v3"), "{{ " * 500
+    text = prose + written(COMMON, GOOD[0])
+    assert model.parse(model.turn(tools=tools()), text) == (prose, "", [("f", '{"n": 1}')])

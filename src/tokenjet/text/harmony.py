@@ -59,10 +59,9 @@ class Harmony(Dialect):
         self, cursor: Cursor, answer: AnswerWriter, opening: Opening, tools: Tools
     ) -> Reading[None]:
         written: set[Sink] = set()
-        if opening.continued is not None:
-            cursor.unread(_MESSAGE)
+        in_body = opening.continued is not None
         while (yield from cursor.peek()):
-            header = yield from _read_header(cursor)
+            header, in_body = "" if in_body else (yield from _read_header(cursor)), False
             recipient = match[1] if (match := _RECIPIENT.search(header)) else ""
             name = recipient.removeprefix("functions.")
             if tools and name and (name != recipient or name in tools):

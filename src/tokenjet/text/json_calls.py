@@ -60,7 +60,9 @@ def _read_call(
     opener, depth = "{", 1
     while (yield from _punctuation(cursor, opener, seen)):
         opener = ","
-        key = _string((yield from _whole_value(cursor, seen, closer)))
+        seen.append((yield from cursor.skip()))
+        quoted = (yield from cursor.peek()) == '"'
+        key = _string((yield from _whole_value(cursor, seen, closer))) if quoted else None
         if key is None or (names is not None and key not in _CALL_KEYS):
             name = None
             break

@@ -10,7 +10,14 @@ from tokenjet.text.history import preambles_apart
 from tokenjet.text.keyword_grammar import KeywordGrammar, Syntax
 from tokenjet.text.literals import from_literal, to_json
 from tokenjet.text.messages import Message
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
+from tokenjet.text.stream import (
+    MOST_PASSES,
+    AnswerWriter,
+    Cursor,
+    Reading,
+    Tools,
+    without_stand_ins,
+)
 from tokenjet.text.tool_formats import ToolFormat
 
 _DEEPEST = 100
@@ -101,7 +108,7 @@ class Gemma4(ToolFormat):
         if not (text := (yield from _read_literal(cursor, ",}]", (quote, closer)))):
             return False
         value = None if (yield from cursor.peek(len(quote))) == quote else from_literal(text)
-        if not value:
+        if not value and cursor.passes <= MOST_PASSES / 2:  # the rest is for later calls
             end = yield from cursor.until((quote, closer), rest.append)
             if end != quote or "".join(rest).rstrip().endswith((":", ",", "[", "{")):
                 cursor.unread("".join(rest) + (end or ""))

@@ -4,6 +4,7 @@ A reader is a generator that yields when it needs more text. It is written as if
 whole text, so its result cannot depend on where the pieces were cut.
 """
 
+import io
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -12,6 +13,9 @@ from tokenjet.core.outputs import Part, TextPart, ToolCall
 from tokenjet.text.answer import Answer
 from tokenjet.text.scanner import Scanner
 
+# A text that has been read this often loops on what looks like a call. No more are sought in it.
+MOST_PASSES = 16
+
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -19,6 +23,7 @@ Tools = Mapping[str, Mapping[str, Any]]  # the schema of each callable tool's pa
 Checks = Mapping[str, Callable[[str], bool]]  # whether arguments fit, by a strict tool's name
 _Part = Literal["content", "reasoning", "arguments"]
 
+_WINDOW_CHARS = 256
 _STAND_INS = re.compile("[\ud800-\udfff]")
 
 
@@ -35,51 +40,63 @@ def without_stand_ins(text: str) -> str:
 
 
 class Cursor:
-    """The text that has arrived and has not been read."""
+    """A place in the text that has arrived. Going back costs nothing, however much lies ahead."""
 
-    __slots__ = ("_position", "_tape", "_text", "finish_reason", "stop_string")
+    __slots__ = (
+        "_furthest",
+        "_reread",
+        "_size",
+        "_text",
+        "finish_reason",
+        "position",
+        "stop_string",
+    )
 
     def __init__(self) -> None:
-        self._text = ""
-        self._position = 0
-        self._tape: list[str] | None = None  # all the text from a `mark` on
+        self._text = io.StringIO(newline="")
+        self.position = self._size = self._furthest = self._reread = 0
         self.finish_reason: str | None = None  # set once all the text has arrived
         self.stop_string = ""  # the one that ended it, if that has a tag
 
+    @property
+    def passes(self) -> float:
+        """How often the text has been read again. To stay linear, stop guessing as this grows."""
+        return self._reread / (max(self._furthest, self.position) + _WINDOW_CHARS)
+
     def append(self, text: str) -> None:
-        self._text, self._position = self._rest() + text, 0
-        if self._tape is not None:
-            self._tape.append(text)
+        self._text.seek(self._size)
+        self._size += self._text.write(text)
 
-    def mark(self) -> None:
-        self._tape = [self._rest()]
-
-    def unmark(self, rewind: bool) -> None:
-        if rewind and self._tape:
-            self._text, self._position = "".join(self._tape), 0
-        self._tape = None
+    def rewind(self, position: int) -> None:
+        self._furthest = max(self._furthest, self.position)
+        self._reread += self.position - position
+        self.position = position
 
     def unread(self, text: str) -> None:
-        self._text, self._position = text + self._rest(), 0
+        """Put `text` back, in place of as much of what was last read."""
+        self.rewind(self.position - len(text))
+        self._text.seek(self.position)
+        self._text.write(text)
 
     def peek(self, count: int = 1) -> Reading[str]:
         """The next characters, unread. There are fewer only at the end."""
-        while len(self._text) - self._position < count and not self.finish_reason:
+        while self._size - self.position < count and not self.finish_reason:
             yield
-        return self._text[self._position : self._position + count]
+        return self._ahead(count)
 
     def next(self) -> Reading[str]:
         """Read one character, or "" at the end."""
         char = yield from self.peek()
-        self._position += len(char)
+        self.position += len(char)
         return char
 
     def accept(self, expected: str) -> Reading[bool]:
         """Read `expected` if it comes next, waiting no longer than it takes to tell."""
-        for count in range(1, len(expected) + 1):
-            if (yield from self.peek(count)) != expected[:count]:
+        while (ahead := self._ahead(len(expected))) != expected:
+            if self.finish_reason or not expected.startswith(ahead):
                 return False
-        self._position += len(expected)
+            yield
+        self.position += len(expected)
         return True
 
     def accept_any(self, choices: Iterable[str]) -> Reading[str]:
@@ -109,25 +126,28 @@ class Cursor:
         run = ""
         while (char := (yield from self.peek())) and char in chars:
             run += char
-            self._position += 1
+            self.position += 1
         return run
 
     def until(self, targets: Sequence[str], sink: Sink) -> Reading[str | None]:
         """Pass text to `sink` as it comes. Read the first target and return it; None at the end."""
         scanner = Scanner(targets)
         while True:
-            clear, found, self._text = scanner.scan(self._rest())
-            self._position = 0
+            clear, found, rest = scanner.scan(piece := self._ahead(_WINDOW_CHARS))
+            self.position += len(piece) - len(rest)
             sink(clear)
             if found is not None:
                 return found
+            if self.position < self._size:
+                continue
             if self.finish_reason:
                 sink(scanner.flush())
                 return None
             yield
 
-    def _rest(self) -> str:
-        return self._text[self._position :]
+    def _ahead(self, count: int) -> str:
+        self._text.seek(self.position)
+        return self._text.read(count)
 
 
 class AnswerWriter:
@@ -193,11 +213,12 @@ class AnswerWriter:
         if not self._checks:
             return (yield from read(self))
         draft = AnswerWriter(self._new_call_id, True, (), False, self._checks)
-        cursor.mark()
+        start = cursor.position
         found = yield from read(draft)
         held = draft.take("")
         fits = all(call.complete or call.name not in self._checks for call in held.tool_calls)
-        cursor.unmark(rewind=not fits)
+        if not fits:
+            cursor.rewind(start)
         for part in held.parts if fits else ():
             if isinstance(part, TextPart):
                 self._write(part.kind, part.text)

@@ -6,7 +6,7 @@ from typing import Literal
 from tokenjet.text import lark
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.messages import Message, Tool
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools
+from tokenjet.text.stream import MOST_PASSES, AnswerWriter, Cursor, Reading, Tools
 from tokenjet.text.tags import Tags
 from tokenjet.text.tokenizer import Tokenizer
 from tokenjet.text.tool_formats import ToolFormat
@@ -72,7 +72,9 @@ class Tagged(Dialect):
             # Models draft calls as they think, and they also make one without closing the
             # thought. Only how the text goes on tells which this is.
             held = [found, (yield from cursor.skip())]
-            if (yield from self._tool_format.call_follows(cursor)):
+            if cursor.passes <= MOST_PASSES / 2 and (
+                yield from self._tool_format.call_follows(cursor)
+            ):
                 end = yield from cursor.until(ends, held.append)
                 if not end and cursor.finish_reason == "stop" and closer not in cursor.stop_string:
                     cursor.unread("".join(held))

@@ -11,7 +11,14 @@ from tokenjet.text import lark, tool_text
 from tokenjet.text.json_calls import read_arguments, read_calls, read_nested
 from tokenjet.text.messages import Message
 from tokenjet.text.python_calls import read_python_calls
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools, without_stand_ins
+from tokenjet.text.stream import (
+    MOST_PASSES,
+    AnswerWriter,
+    Cursor,
+    Reading,
+    Tools,
+    without_stand_ins,
+)
 from tokenjet.text.tags import Tags
 from tokenjet.text.xml_calls import read_xml_call
 
@@ -66,6 +73,8 @@ class ToolFormat(ABC):
 
     def _read_calls(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         """If neither a tag nor a call comes next, read nothing and say so."""
+        if cursor.passes > MOST_PASSES:
+            return False
         if opener := (yield from cursor.accept_any(self.openers)):
             yield from self._read_tagged(cursor, answer, tools, opener)
             return True
