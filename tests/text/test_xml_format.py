@@ -90,6 +90,26 @@ def test_a_forced_call_may_have_pythons_words_where_the_schema_takes_them(model)
     assert model.parse(turn, good)[2] == [("edit", '{"a": false, "b": null}')]
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": ["None", "All"]}, "None", "None"),
+        ({"type": "array"}, "[1e999]", [float("inf")]),
+        ({"type": "integer"}, "1" * 400 + "+1j", "1" * 400 + "+1j"),
+    ],
+    ids=["word", "huge", "overflow"],
+)
+def test_a_value_keeps_its_type_whatever_python_makes_of_it(model, schema, text, value):
+    turn = forced(model, {"properties": {"a": schema}})
+    assert json.loads(model.parse(turn, call(a=text))[2][0][1]) == {"a": value}
+
+
+def test_definitions_are_not_copied_for_each_of_many_references(model):
+    properties = {f"p{i}": {"$ref": "#/$defs/a"} for i in range(100)}
+    schema = {"$defs": {"a": {"type": "integer", "title": "a" * 20_000}}, "properties": properties}
+    assert len(forced(model, schema).params.structured_outputs.grammar) < 30_000
+
+
 def test_a_string_with_a_pattern_is_held_to_it_in_json(model):
     turn = forced(model, {"properties": {"id": {"type": "string", "pattern": "^a+$"}}})
     start = '</think>\n\n<tool_call>\n{"name": "edit", "arguments": {"id": '
@@ -108,7 +128,12 @@ def test_a_call_needs_no_opening_tag_if_it_names_a_tool(model):
     untagged = call(text="a", line=0).replace("<tool_call>\n", "So.\n")
     assert made(model, untagged) == ("So.\n", [dict(text="a", line=0)])
     assert made(model, untagged, strict=True)[1] == []
-    for prose in ("Write <function=edit> to edit.", "<function=other>\n</function>"):
+    for prose in (
+        "Write <function=edit> to edit.",
+        "It begins <function=edit>\n",
+        "It begins <tool_call>",
+        "<function=other>\n</function>",
+    ):
         assert made(model, f"</think>{prose}") == (prose, [])
 
 

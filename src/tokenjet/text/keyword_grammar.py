@@ -10,14 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenjet.text import lark
-from tokenjet.text.schemas import (
-    NOTES,
-    OBJECT,
-    definition,
-    has_other_references,
-    options_of,
-    own_json,
-)
+from tokenjet.text.schemas import NOTES, OBJECT, definition, options_of, own_json, stays_whole
 
 _BARE_KEY = re.compile(r"\w[\w.-]*")
 
@@ -49,7 +42,7 @@ class KeywordGrammar:
         self._root, self._defined = json.loads(text), {}
         count = len(self.rules)
         try:
-            return None if has_other_references(text) else self._members(self._root)
+            return None if stays_whole(text) else self._members(self._root)
         except RecursionError:  # a long chain of definitions
             del self.rules[count:]
             return None

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 _WORDS = {"true": True, "false": False, "null": None}
-_ERRORS = ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError
+_ERRORS = ValueError, SyntaxError, TypeError, KeyError, OverflowError, RecursionError, MemoryError
 
 
 class _Words(ast.NodeTransformer):
@@ -18,9 +18,9 @@ def to_json(value: object) -> str:
 
 
 def from_json(text: str) -> str | None:
-    """`text` itself, if it is JSON."""
+    """`text` itself, if it is JSON. Its numbers may be beyond Python's, but not NaN."""
     with suppress(*_ERRORS):
-        to_json(json.loads(text))
+        json.loads(text, parse_float=str, parse_int=str, parse_constant=int)
         return text
     return None
 

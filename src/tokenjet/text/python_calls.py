@@ -39,6 +39,6 @@ def _parse(text: str, names: Collection[str]) -> list[tuple[str, str]]:
             if name not in names or None in arguments:
                 return []
             calls.append((name, to_json(arguments)))
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         return []
     return calls

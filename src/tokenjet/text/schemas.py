@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tokenjet.text.deep_stack import MAX_GRAMMAR_CHARS
+
 Schema = dict[str, Any]
 
 # A schema with only these keywords says no more than its type.
@@ -15,9 +17,13 @@ _DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
 
-def has_other_references(text: str) -> bool:
-    """Whether a `$ref` is not to a definition, and so would be lost in a part of the schema."""
-    return bool(_OTHER_REFERENCE.search(text))
+def stays_whole(text: str) -> bool:
+    """Whether a `$ref` would be lost in a part of the schema, or the parts would be too large.
+
+    Each part that has a `$ref` takes a copy of the definitions.
+    """
+    too_large = text.count('"$ref"') * len(text) > 2 * MAX_GRAMMAR_CHARS
+    return too_large or bool(_OTHER_REFERENCE.search(text))
 
 
 def definition(tool: Mapping[str, Any], schema: Any) -> Schema | None:

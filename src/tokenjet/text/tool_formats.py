@@ -123,8 +123,8 @@ class Hermes(ToolFormat):
             return
         elif (yield from cursor.accept(opener)):  # written twice
             cursor.unread(opener)
-        elif (yield from cursor.peek()) in ("{", ""):  # a broken call: its text is all there is
-            yield from cursor.until([closer], answer.content)
+        elif (yield from cursor.peek()) in ("{", "") and not (yield from cursor.ends_turn()):
+            yield from cursor.until([closer], answer.content)  # of a broken call, only its text
         else:  # prose about the tag
             answer.content(opener + space)
 

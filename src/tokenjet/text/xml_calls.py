@@ -124,7 +124,7 @@ def _types(schema: Any) -> list[Any]:
 
 def _typed(text: str, types: list[Any]) -> str:
     literal = _PYTHON_WORDS.get(text.strip(), text.strip())
-    if literal != "null" and _only_text(types):
+    if _only_text(types) and not (literal == "null" and "null" in types):
         return to_json(text)
     may_be_text = not types or "string" in types
     return (from_json if may_be_text else from_literal)(literal) or to_json(text)

@@ -12,13 +12,14 @@ from functools import partial
 from typing import Any
 
 from tokenjet.text import lark
-from tokenjet.text.schemas import NOTES, OBJECT, SHARED, has_other_references, options_of, own_json
+from tokenjet.text.schemas import NOTES, OBJECT, SHARED, options_of, own_json, stays_whole
 from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Tools
 from tokenjet.text.tool_formats import Hermes, json_call
 from tokenjet.text.xml_calls import FUNCTION, VALUE_ENDS, find_parameter, is_bare
 
 _WORD = re.compile(r"[\w.:/-]+")
 _PYTHON_WORDS = {"True": "boolean", "False": "boolean", "None": "null"}  # as Qwen3.5 writes them
+_BODY_STARTS = ("<parameter=", "</function>")
 _END = "\n</parameter>\n"
 
 
@@ -51,7 +52,7 @@ class XmlFormat(Hermes):
         schema = json.loads(expression.removeprefix("%json "))
         properties, required = schema.get("properties", {}), schema.get("required", [])
         closed = schema.get("additionalProperties") is False and set(required) <= set(properties)
-        if not closed or schema.keys() - OBJECT or has_other_references(expression):
+        if not closed or schema.keys() - OBJECT or stays_whole(expression):
             return None
         parts = []
         for key in properties:
@@ -89,7 +90,8 @@ class QwenXml(XmlFormat):
         """After prose, these models often leave out <tool_call>."""
         if not (start := (yield from cursor.accept_any(f"{FUNCTION}{name}>" for name in tools))):
             return (yield from super()._read_untagged(cursor, answer, tools))
-        is_call = yield from cursor.follows(("<parameter=", "</function>"))
+        start += yield from cursor.skip()
+        is_call = bool((yield from cursor.peek())) and (yield from cursor.follows(_BODY_STARTS))
         cursor.unread(start)
         read = partial(self._read_xml, cursor, tools=tools)
         return is_call and (yield from answer.checked(cursor, read))
