@@ -116,10 +116,16 @@ def test_turns_are_joined_for_a_template_that_wants_them_to_alternate(prepare):
     assert prepare(template, [*HI, *HI, thought, *HI]).prompt == "(user: Hi\n\nHi\n\nHi)"
 
 
+def test_users_whose_turns_are_joined_keep_their_names(prepare):
+    ann, bo = ({"role": "user", "name": name, "content": "Hi"} for name in ("Ann", "Bo"))
+    assert prepare(refusing("not loop.first"), [ann, bo]).prompt == "(user: Ann: Hi\n\nBo: Hi)"
+
+
 def test_a_call_that_was_cut_short_leaves_the_others_in_the_templates_form(prepare):
+    tools = [{"name": "f", "parameters": {"properties": {}, "type": "object"}}]
     cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}
-    prompt = prepare(refusing("false"), [*CALLED, cut]).prompt
-    assert prompt.startswith(prepare(refusing("false"), CALLED).prompt)
+    prompt = prepare(refusing("false"), [*CALLED, cut], tools=tools).prompt
+    assert prompt.startswith(prepare(refusing("false"), CALLED, tools=tools).prompt)
     assert '{"a' in prompt
 
 
@@ -129,9 +135,15 @@ def test_a_tool_gets_the_parameters_that_its_template_goes_through(prepare):
     assert prompt == "get{}(user: Hi)"
 
 
-def test_gemma_gets_the_text_beside_a_call_ahead_of_it(prepare):
-    prompt = prepare(refusing("false"), CALLED, parser="gemma4").prompt
-    assert "(assistant: Looking.)(assistant: call_a" in prompt
+@pytest.mark.parametrize("result", ["1", ""])
+def test_text_beside_a_call_moves_only_if_it_would_follow_the_result(prepare, result):
+    call, shown = "{% for c in m.tool_calls %}{{ c.function.name }}", "{{ m.content }}"
+    call += "={{ messages[-1].content }}{% endfor %}"
+    messages = [*HI, CALLED[1] | {"tool_calls": CALLS[:1]}, CALLED[-1] | {"content": result}]
+    for body, gap in ((call + shown, ")("), (shown + call, "")):
+        template = "{% for m in messages[:-1] %}(" + body + "){% endfor %}"
+        prompt = prepare(template, messages, parser="gemma4").prompt
+        assert prompt == f"(Hi)(Looking.{gap}call_a={result})"
 
 
 def test_a_later_mistral_gets_calls_as_text_in_its_own_form(prepare):

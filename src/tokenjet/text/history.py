@@ -28,19 +28,19 @@ Render = Callable[[Chat], str]
 # The parts of a chat, beside the content of each role.
 _TOOLS, _CALL, _PREAMBLE, _REFUSED = "a tool", "a tool call", "text beside a call", "refused"
 _SYSTEM, _RESULT = "a system message", "a tool's result"
-_SPEAKER = "a user's name"
+_SPEAKER, _EMPTY_RESULT = "a user's name", "an empty result"
 _RESULT_ROLES = ("tool", "function", "ipython")
 
 
 def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
     """`form` writes tools as text. It is None for a model that has no such form."""
     repairs: list[tuple[set[str], Callable[[Chat], Chat]]] = [
-        ({_SPEAKER}, _names_as_text),
+        ({_SPEAKER}, lambda chat: replace(chat, messages=_names_as_text(chat.messages))),
         ({_REFUSED}, _as_objects),
         ({_CALL, _REFUSED}, _one_call_a_message),
         ({_REFUSED}, _systems_in_place),
         ({_REFUSED}, _turns_alternate),
-        ({_PREAMBLE}, lambda chat: replace(chat, messages=preambles_apart(chat.messages))),
+        ({_PREAMBLE}, _preambles_apart),
     ]
     if form is not None:
         if form.native:
@@ -92,17 +92,26 @@ def _missing_parts(chat: Chat, render: Render) -> set[str]:
         return entry | {"function": function | {"name": traced(function["name"], part)}}
 
     messages = [dict(message) for message in chat.messages]
-    several_users = len({m["name"] for m in messages if _is_named_user(m)}) > 1
+    several_users = _has_several_users(messages)
     for message in messages:
         if several_users and _is_named_user(message):
             message["name"] = traced(message["name"], _SPEAKER)
         if message["content"].strip():
             message["content"] = traced(message["content"], _part(message))
+        elif message["role"] in _RESULT_ROLES:
+            message["content"] = traced(message["content"], _EMPTY_RESULT)
         if "tool_calls" in message:
             message["tool_calls"] = [named(call, _CALL) for call in message["tool_calls"]]
     prompt = render(Chat(messages, [named(tool, _TOOLS) for tool in chat.tools]))
-    seen = set(map(int, re.findall(rf"{mark}(\d{{8}})", prompt)))
-    return {part for index, part in enumerate(parts) if index not in seen}
+    seen = dict.fromkeys(map(int, re.findall(rf"{mark}(\d{{8}})", prompt)))
+    missing = {part for index, part in enumerate(parts) if index not in seen}
+    last_result = -1
+    for index in seen:
+        if parts[index] in (_RESULT, _EMPTY_RESULT):
+            last_result = index
+        elif parts[index] == _PREAMBLE and index < last_result:
+            missing.add(_PREAMBLE)  # Gemma 4's takes it for the answer, and ends the turn
+    return missing - {_EMPTY_RESULT}
 
 
 def _part(message: Message) -> str:
@@ -118,14 +127,17 @@ def _is_named_user(message: Message) -> bool:
     return message["role"] == "user" and bool(message.get("name"))
 
 
-def _names_as_text(chat: Chat) -> Chat:
-    messages = [
+def _has_several_users(messages: list[Message]) -> bool:
+    return len({message["name"] for message in messages if _is_named_user(message)}) > 1
+
+
+def _names_as_text(messages: list[Message]) -> list[Message]:
+    return [
         _without(m, "name") | {"content": f"{m['name']}: {m['content']}"}
         if _is_named_user(m)
         else m
-        for m in chat.messages
+        for m in messages
     ]
-    return replace(chat, messages=messages)
 
 
 def _one_call_a_message(chat: Chat) -> Chat:
@@ -157,7 +169,8 @@ def _as_objects(chat: Chat) -> Chat:
         return entry | {"function": entry["function"] | {"arguments": {"arguments": arguments}}}
 
     def tool(entry: Tool) -> Tool:
-        schema = {"type": "object", "properties": {}, **entry["function"].get("parameters", {})}
+        given = entry["function"].get("parameters", {})
+        schema = given | {"type": "object", "properties": {}} | given  # in the order given
         return entry | {"function": entry["function"] | {"parameters": schema}}
 
     messages = [
@@ -169,16 +182,15 @@ def _as_objects(chat: Chat) -> Chat:
 
 def _systems_in_place(chat: Chat) -> Chat:
     """A later system message joins the one before it. At the top, it would change the prefix."""
-    messages: list[Message] = []
+    runs: list[list[Message]] = []
     for message in chat.messages:
         if message["role"] not in SYSTEM_ROLES:
-            messages.append(message)
-        elif not messages or messages[-1]["role"] == "assistant":
-            messages.append(message | {"role": "user" if messages else "system"})
+            runs.append([message])
+        elif not runs or runs[-1][0]["role"] == "assistant":
+            runs.append([message | {"role": "user" if runs else "system"}])
         else:
-            content = _paragraphs(messages[-1]["content"], message["content"])
-            messages[-1] = messages[-1] | {"content": content}
-    return replace(chat, messages=messages)
+            runs[-1].append(message)
+    return replace(chat, messages=[run[0] | {"content": _contents(run)} for run in runs])
 
 
 def _turns_alternate(chat: Chat) -> Chat:
@@ -188,15 +200,15 @@ def _turns_alternate(chat: Chat) -> Chat:
     return replace(chat, messages=_alternating([*said, last]))
 
 
-def preambles_apart(given: list[Message]) -> list[Message]:
+def _preambles_apart(chat: Chat) -> Chat:
     """The text beside a call as a message of its own, before it."""
     messages = []
-    for message in given:
+    for message in chat.messages:
         if "tool_calls" in message and message["content"].strip():
             messages.append(_without(message, "tool_calls"))
             message = _without(message, *REASONING_KEYS) | {"content": ""}
         messages.append(message)
-    return messages
+    return replace(chat, messages=messages)
 
 
 def _calls_as_text(
@@ -239,19 +251,20 @@ def _system_as_user(chat: Chat) -> Chat:
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """Joins neighbours of one role, which many templates refuse."""
+    """Joins neighbours of one role, which many templates refuse. A message has only one name."""
     runs: list[list[Message]] = []
-    for message in messages:
+    for message in _names_as_text(messages) if _has_several_users(messages) else messages:
         last = runs[-1][-1] if runs else {}
         joins = last.get("role") == message["role"] and message["role"] not in _RESULT_ROLES
         if joins and "tool_calls" not in last:
             runs[-1].append(message)
         else:
             runs.append([message])
-    return [
-        run[0] | run[-1] | {"content": _paragraphs(*(message["content"] for message in run))}
-        for run in runs
-    ]
+    return [run[0] | run[-1] | {"content": _contents(run)} for run in runs]
+
+
+def _contents(messages: list[Message]) -> str:
+    return _paragraphs(*(message["content"] for message in messages))
 
 
 def _paragraphs(*texts: str) -> str:

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from tokenjet.text import lark, tool_text
-from tokenjet.text.history import preambles_apart
 from tokenjet.text.keyword_grammar import KeywordGrammar, Syntax
 from tokenjet.text.literals import from_literal, to_json
-from tokenjet.text.messages import Message
 from tokenjet.text.stream import (
     MOST_PASSES,
     AnswerWriter,
@@ -31,14 +29,6 @@ class Gemma4(ToolFormat):
     opener_names = (_OPENER,)
     end_names = ("<|tool_response>",)
     text = tool_text.GEMMA4
-
-    def adapt(self, messages: list[Message]) -> list[Message]:
-        """Its template takes the text beside a call for the answer to it, and ends the turn.
-
-        That is so only in Google's own form, where the results are in the same message.
-        """
-        own_form = any("tool_responses" in message for message in messages)
-        return messages if own_form else preambles_apart(messages)
 
     def call_follows(self, cursor: Cursor) -> Reading[bool]:
         return (yield from cursor.peek(5)) == "call:"
