@@ -96,10 +96,12 @@ def test_a_forced_call_may_have_pythons_words_where_the_schema_takes_them(model)
         ({"enum": ["None", "All"]}, "None", "None"),
         ({"type": "array"}, "[1e999]", [float("inf")]),
         ({"type": "integer"}, "1" * 400 + "+1j", "1" * 400 + "+1j"),
+        ({"type": "array"}, '["</parameter></function>"]', ["</parameter></function>"]),
+        ({"type": "array"}, '["a]', '["a]'),
     ],
-    ids=["word", "huge", "overflow"],
+    ids=["word", "huge", "overflow", "tags", "broken"],
 )
-def test_a_value_keeps_its_type_whatever_python_makes_of_it(model, schema, text, value):
+def test_a_value_is_what_the_model_wrote(model, schema, text, value):
     turn = forced(model, {"properties": {"a": schema}})
     assert json.loads(model.parse(turn, call(a=text))[2][0][1]) == {"a": value}
 

@@ -42,7 +42,9 @@ class _Text(ToolText):
         return self._call("tool_name", {"parameter": "value"})
 
     def _call(self, name: str, arguments: Any) -> str:
-        return self.layout.format(name, as_json(arguments))
+        return self.layout.format(
+            name, arguments if isinstance(arguments, str) else as_json(arguments)
+        )
 
 
 class DeepSeekV3(Hermes):

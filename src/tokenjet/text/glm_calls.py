@@ -59,7 +59,7 @@ class Glm47(XmlFormat):
             yield from cursor.skip()
             yield from cursor.accept(seen[_VALUE])
             read_text = partial(cursor.until, (seen[_VALUE_END],))
-            if not (yield from read_value(answer, find_parameter(tool, key), read_text)):
+            if not (yield from read_value(cursor, answer, find_parameter(tool, key), read_text)):
                 return
             yield from cursor.skip()
         if (yield from cursor.accept(seen[_CLOSER])) or (yield from cursor.ends_turn()):

@@ -7,9 +7,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from tokenjet.text.json_calls import read_nested
 from tokenjet.text.literals import from_json, from_literal, to_json
 from tokenjet.text.schemas import definition
-from tokenjet.text.stream import AnswerWriter, Cursor, Reading, Sink, Tools, without_stand_ins
+from tokenjet.text.stream import (
+    MOST_PASSES,
+    AnswerWriter,
+    Cursor,
+    Reading,
+    Sink,
+    Tools,
+    without_stand_ins,
+)
 
 FUNCTION, _PARAMETER = "<function=", "<parameter="
 # The first is the proper one. Models also leave out its line break, or the tag.
@@ -36,7 +45,7 @@ def read_xml_call(cursor: Cursor, answer: AnswerWriter, tools: Tools, closer: st
         separator = ", "
         yield from cursor.accept("\n")
         read_text = partial(_read_text, cursor, tool, closer)
-        if not (yield from read_value(answer, find_parameter(tool, key), read_text)):
+        if not (yield from read_value(cursor, answer, find_parameter(tool, key), read_text)):
             return True
     if (yield from cursor.accept_any(("</function>", closer))) or (yield from cursor.ends_turn()):
         answer.arguments("}")
@@ -70,7 +79,10 @@ def _read_text(
 
 
 def read_value(
-    answer: AnswerWriter, schema: Any, read_text: Callable[[Sink], Reading[str | None]]
+    cursor: Cursor,
+    answer: AnswerWriter,
+    schema: Any,
+    read_text: Callable[[Sink], Reading[str | None]],
 ) -> Reading[str | None]:
     """A value has no quotes, so only the tool's schema tells "1" from 1. Returns what ended it."""
     if (types := _types(schema)) == ["string"]:
@@ -78,10 +90,21 @@ def read_value(
         end = yield from read_text(lambda text: answer.arguments(to_json(text)[1:-1]))
         answer.arguments('"' if end else "")
     else:
-        parts: list[str] = []
+        parts = [] if _only_text(types) else [(yield from _read_json(cursor))]
         end = yield from read_text(parts.append)
         answer.arguments(_typed(without_stand_ins("".join(parts)), types) if end else "")
     return end
+
+
+def _read_json(cursor: Cursor) -> Reading[str]:
+    """Its strings may hold any tag. If no string, list or object comes next, read nothing."""
+    parts: list[str] = []
+    if (yield from cursor.peek()) in ('"', "[", "{") and cursor.passes <= MOST_PASSES / 2:
+        yield from read_nested(cursor, parts.append, "<")
+    if not from_json(text := "".join(parts)):
+        cursor.unread(text)
+        return ""
+    return text
 
 
 def find_parameter(tool: Mapping[str, Any], key: str) -> Any:
