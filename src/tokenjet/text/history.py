@@ -2,7 +2,7 @@
 
 Templates skip what they have no branch for. So the chat is first rendered with a tracer on each
 part. While a part is missing, or the template refuses the calls, the chat is put in a plainer
-form. A chat that the template shows in full is left exactly as it is.
+form. A chat that the template shows in full and in order is left exactly as it is.
 """
 
 import re
