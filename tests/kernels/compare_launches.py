@@ -49,6 +49,7 @@ def main():
         for grid, args, options in cases[:-1]:
             launch.launch(fill, grid, *args, **options)
     assert (calls, len(loaded)) == ([], 4)
+    assert not triton.knobs.compilation.store_binary_only  # other people's kernels keep their IR
     for grid, args, options in cases * 2:
         launch.launch(fill, grid, *args, **options)
         fill[grid](*args, **options)

@@ -1,5 +1,4 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -30,19 +29,18 @@ def builders(monkeypatch):
     return threads
 
 
-def test_each_launcher_is_built_once_in_the_pool_and_one_thread_loads_the_kernels(builders):
-    kernels = {Kernel("*bf16", "i32"), Kernel("*bf16", "i32"), Kernel("*bf16")}
-    with ThreadPoolExecutor(2) as pool:
-        launch._load(kernels, pool, False)
-    assert len(builders) == 2
+def test_each_launcher_is_built_once_in_a_pool_and_one_thread_loads_the_kernels(builders):
+    tiled = [Kernel(f"tensordesc<bf16[{rows}, 64]>", "i32") for rows in (16, 32)]
+    kernels = {Kernel("*bf16", "i32"), Kernel("*fp32", "i32"), Kernel("*bf16"), *tiled}
+    launch._load(kernels, False)
+    assert len(builders) == 3
     assert threading.current_thread() not in builders
     assert {kernel.loaded_by for kernel in kernels} == {threading.current_thread()}
 
 
 def test_a_kernel_too_large_for_the_card_is_an_error_unless_those_are_ignored(builders):
     small, large = Kernel("i32"), Kernel("i32", fits=False)
-    with ThreadPoolExecutor(2) as pool:
-        launch._load({small, large}, pool, True)
-        assert small.loaded_by
-        with pytest.raises(triton.OutOfResources):
-            launch._load({small, large}, pool, False)
+    launch._load({small, large}, True)
+    assert small.loaded_by
+    with pytest.raises(triton.OutOfResources):
+        launch._load({small, large}, False)

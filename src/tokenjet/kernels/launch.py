@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -165,7 +166,7 @@ def launch(
     run(x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks, *bound.values())
 
 
-def _compile(source: Any, **options: Any) -> Any:
+def _compile(source: Any, options: dict[str, Any], **rest: Any) -> Any:
     """`triton.compile`, but threads take turns in its front end, which is Python.
 
     If they shared the GIL, the largest kernel would be the last to leave it for the back end.
@@ -177,7 +178,8 @@ def _compile(source: Any, **options: Any) -> Any:
             return make_ir(*args)
 
     source.make_ir = in_turn
-    return triton.compile(source, **options)
+    # Triton writes a check for each integer sum and product, only to drop it unless it debugs.
+    return triton.compile(source, options=options | {"sanitize_overflow": options["debug"]}, **rest)
 
 
 def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
@@ -188,17 +190,24 @@ def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
     yield from (kernel for kernel in results if kernel is not None)
 
 
-def _load(kernels: Iterable[Any], pool: ThreadPoolExecutor, ignore_errors: bool) -> None:
-    """Build the kernels' C launchers on all cores, and then load the kernels one by one.
+def _all_cores() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
+
+
+def _load(kernels: Iterable[Any], ignore_errors: bool) -> None:
+    """Build the kernels' C launchers as they arrive, and then load the kernels one by one.
 
     Triton gives all launchers one module name, and Python reuses that module when it loads one
     again. So threads that load kernels at once can each get the other's launcher.
     """
     build, builds, arrived = triton.runtime.driver.active.launcher_cls, {}, []
-    for kernel in kernels:
-        arrived.append(kernel)
-        if (types := tuple(kernel.src.signature.values())) not in builds:
-            builds[types] = pool.submit(build, kernel.src, kernel.metadata)
+    with _all_cores() as pool:  # not the compiler's, whose threads mostly wait for their turn
+        for kernel in kernels:
+            arrived.append(kernel)
+            # A launcher is the same whatever its pointers and descriptors point to.
+            types = re.sub(r"(?<=\*)\w+|<.*?>", "", str([*kernel.src.signature.values()]))
+            if types not in builds:
+                builds[types] = pool.submit(build, kernel.src, kernel.metadata)
     for built in builds.values():
         built.result()
     for kernel in arrived:
@@ -217,10 +226,13 @@ def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
     try:
         # Threads that load or compile want the GIL often and briefly, and would wait 5 ms for it.
         sys.setswitchinterval(5e-4)
-        pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
-        with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        knobs, pool = triton.knobs.compilation, _all_cores()
+        with knobs.scope(), pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            # Printing each stage's IR holds the GIL. The knob's setter would also call `setenv`,
+            # which is not safe while threads load the weights.
+            vars(knobs)["store_binary_only"] = True
             yield
-            _load(_finished(set(ahead), ignore_errors), pool, ignore_errors)
+            _load(_finished(set(ahead), ignore_errors), ignore_errors)
     finally:
         sys.setswitchinterval(switch_seconds)
         _compiled_ahead.reset(token)
