@@ -55,11 +55,12 @@ def run_every_size(runner: ModelRunner) -> None:
 def _run_every_size(runner: ModelRunner, whole: Decoder, adapted: bool) -> None:
     setup = runner.setup
     runner.state.upload_nothing()
-    for size in bucket_sizes(setup.max_tokens):
-        runner.run(GraphKey(size, 1, True, Decodes.NONE, 0, adapted), keep_hidden=True)
-    for size in bucket_sizes(setup.max_seqs):
-        for decodes in (Decodes.WHOLE, Decodes.SPLIT, Decodes.SHARED):
-            output = runner.run(GraphKey(size, size, False, decodes, 0, adapted))
+    keys = [GraphKey(size, 1, True, Decodes.NONE) for size in bucket_sizes(setup.max_tokens)]
+    for decodes in (Decodes.WHOLE, Decodes.SPLIT, Decodes.SHARED):
+        keys += [GraphKey(size, size, False, decodes) for size in bucket_sizes(setup.max_seqs)]
+    # Attention compiles longest, a prompt's above all, so it must not wait behind every GEMM.
+    for key in sorted(keys, key=lambda key: key.tokens):
+        output = runner.run(key._replace(adapters=adapted), keep_hidden=key.prompts)
     runner.state.sampler.warm_up(output.logits, output.lengths, output.tokens)
     if runner.speculator is not None:
         for key in draft_keys(setup, runner.drafts):
