@@ -95,6 +95,7 @@ _PTX = {
     "lop3.b32": _lop3,
     "fma.rn.bf16x2": partial(_fma_pairs, tl.bfloat16),
     "fma.rn.f16x2": partial(_fma_pairs, tl.float16),
+    "ex2.approx.ftz.f32": lambda a: np.exp2(a.view(np.float32)).view(np.uint32),
     "lg2.approx.ftz.f32": lambda a: np.log2(a.view(np.float32)).view(np.uint32),
 }
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor, float32
 
+from tokenjet.kernels.approx import exp2, log2
 from tokenjet.kernels.attention import decode_fp8
 from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.attention.softmax import (
@@ -65,7 +66,7 @@ def store_part(
     d = tl.arange(0, acc.shape[1])[None, :]
     total = tl.maximum(total, 1e-30)  # of an empty piece, whose `top` gives it no weight
     tl.store(parts + index[:, None] * SIZE + d, acc / total[:, None], kept[:, None] & (d < SIZE))
-    tl.store(part_logs + index, top + tl.log2(total), kept)
+    tl.store(part_logs + index, top + log2(total), kept)
 
 
 @jit("table_stride", "count", "first_part", "wave", "beside")
@@ -169,7 +170,7 @@ def _merge(
             values = tl.load(parts + index * SIZE + d + i * (heads * SIZE), used & (d < SIZE), 0.0)
             logs = tl.load(part_logs + index + i * heads, used, float("-inf"))
             new_top = tl.maximum(top, tl.max(logs))
-            weights, decay, top = tl.exp2(logs - new_top), tl.exp2(top - new_top), new_top
+            weights, decay, top = exp2(logs - new_top), exp2(top - new_top), new_top
             acc = acc * decay + tl.sum(values * weights, 0, keep_dims=True)
             total = total * decay + tl.sum(weights)
         store_output(out + (sequence * heads + head) * SIZE + d, acc / total, d < SIZE, out_scale)
@@ -207,8 +208,9 @@ def decode_attention_triton(
     if prefix is not None and not beside:
         read_prefix()
     grid, ahead = (kv_heads, programs), keys_ahead(cache, count, programs)
+    shared = pieces if prefix is None else prefix  # no piece uses it then, and one form serves both
     args = (
-        qkv, cache, tables, rows, lengths, pieces, prefix, out, sinks, out_scale, parts, part_logs,
+        qkv, cache, tables, rows, lengths, pieces, shared, out, sinks, out_scale, parts, part_logs,
         window, tables.stride(0), ahead, int(beside or prefix is not None),
     )
     if decode_fp8.suits(cache, group, count):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tokenjet.kernels.approx import exp2
 from tokenjet.kernels.launch import gl, gluon_jit, jit, power_of_two, prefetch, tl, wait_for_inputs
 from tokenjet.kernels.quantize import FP8, to_fp8
 
@@ -30,7 +31,7 @@ def absorb(
 ) -> tl.tensor:
     """Fold one tile of unscaled logits, and its values, into the running softmax."""
     new_top = tl.maximum(top, tl.max(logits, 1) * scale)
-    weights, decay = tl.exp2(logits * scale - new_top[:, None]), tl.exp2(top - new_top)
+    weights, decay = exp2(logits * scale - new_top[:, None]), exp2(top - new_top)
     total = total * decay + tl.sum(weights, 1)
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
     return acc, new_top, total
@@ -123,9 +124,8 @@ def find_piece(
         sequence, index = tl.load(pieces + 4 * piece), tl.load(pieces + 4 * piece + 1)
         count, shares = tl.load(pieces + 4 * piece + 2), tl.load(pieces + 4 * piece + 3)
     length = tl.load(lengths + sequence)
-    first = tl.where(window > 0, tl.maximum(length - window, 0), 0)
-    if prefix is not None:
-        first = shares * tl.load(prefix)
+    shared = 0 if pieces is None else shares * tl.load(prefix)
+    first = tl.where(window > 0, tl.maximum(length - window, 0), shared)
     first, end = cut_keys(first, length, index, tl.maximum(count, 1))
     return sequence, index == 0, count + shares == 1, (length > 0) & (count > 0), first, end
 

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from tokenjet.kernels.approx import exp2, log
 from tokenjet.kernels.launch import jit, launch, let_next_start, power_of_two, tl, wait_for_inputs
 from tokenjet.ops import custom_op
 
@@ -17,12 +18,15 @@ def live_entries(rows: Tensor, deferred: Tensor | None) -> list[tuple[int, int]]
     return [(i, row) for i, row in enumerate(live.tolist()) if row >= 0]
 
 
+def deferral(rows: Tensor, deferred: Tensor | None) -> tuple[Tensor, int]:
+    """A kernel's `deferred` and `defers`. With None, each would be compiled once more."""
+    return (rows, 0) if deferred is None else (deferred, 1)
+
+
 @jit()
-def is_live(row: tl.tensor, deferred: tl.tensor, stride: tl.tensor) -> tl.tensor:
+def is_live(row: tl.tensor, deferred: tl.tensor, defers: tl.tensor, stride: tl.tensor) -> tl.tensor:
     live = row >= 0
-    if deferred is not None:
-        live &= tl.load(deferred + row * stride, live, 0) == 0
-    return live
+    return live & (tl.load(deferred + row * stride, live & (defers != 0), 0) == 0)
 
 
 def nucleus(logits: Tensor, temperature: float, top_p: float) -> Tensor:
@@ -84,7 +88,7 @@ def _keep_best(row: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> tl.tens
 def _tally(x: tl.tensor, bounds: tl.tensor, top: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
     weight = 1.0
     if sharpness is not None:
-        weight = tl.exp2((x - top) * sharpness)
+        weight = exp2((x - top) * sharpness)
     a, b, c = bounds
     over_a, over_b = tl.where(x >= a, weight, 0.0), tl.where(x >= b, weight, 0.0)
     return tl.sum(over_a, 1), tl.sum(over_b, 1), tl.sum(tl.where(x >= c, weight, 0.0), 1)
@@ -133,15 +137,16 @@ def _search(
     return tl.minimum(low, top)
 
 
-@jit("stride")
+@jit("deferred", "defers", "stride")
 def _find_cutoffs(
-    logits: tl.tensor, rows: tl.tensor, settings: tl.tensor, deferred: tl.tensor,
+    logits: tl.tensor, rows: tl.tensor, settings: tl.tensor, deferred: tl.tensor, defers: int,
     cutoffs: tl.tensor, vocab: int, stride: int, TOP_P: tl.constexpr, RESOLUTION: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     let_next_start(PDL)
     state_row = tl.load(rows + tl.program_id(0))
-    live, at = is_live(state_row, deferred, stride), settings + tl.maximum(state_row, 0) * stride
+    live = is_live(state_row, deferred, defers, stride)
+    at = settings + tl.maximum(state_row, 0) * stride
     temperature, min_p = tl.load(at), tl.load(at + 1)
     top_k, top_p = tl.load(at + 2), tl.load(at + 3, TOP_P, 1.0)
     wait_for_inputs(PDL)
@@ -150,7 +155,7 @@ def _find_cutoffs(
         row = logits + tl.program_id(0).to(tl.int64) * vocab
         first, second, third = _keep_best(row, vocab, BLOCK)
         top = tl.maximum(tl.max(first), -3e38)
-        low = top + temperature * tl.log(tl.maximum(min_p, 1e-37))
+        low = top + temperature * tl.minimum(log(tl.maximum(min_p, 1e-37)), 0.0)
         if top_k > 0:
             low = _search(row, vocab, first, second, third, low, top, None, top_k, RESOLUTION)
         if TOP_P and top_p < 1:
@@ -169,8 +174,8 @@ def find_cutoffs_triton(
     # The search ends on a span narrower than the gap between two logits.
     resolution = max(torch.finfo(logits.dtype).eps / 2, torch.finfo(torch.float32).eps)
     launch(
-        _find_cutoffs, (len(rows),), logits, rows, settings, deferred, cutoffs, vocab,
-        settings.stride(0), TOP_P=with_top_p, RESOLUTION=resolution,
+        _find_cutoffs, (len(rows),), logits, rows, settings, *deferral(rows, deferred), cutoffs,
+        vocab, settings.stride(0), TOP_P=with_top_p, RESOLUTION=resolution,
         BLOCK=min(max(power_of_two(vocab), 8), 8192), num_warps=16,
     )
     return cutoffs

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenjet.kernels.approx import exp2, log
 from tokenjet.kernels.launch import (
     cdiv,
     jit,
@@ -21,7 +22,7 @@ from tokenjet.kernels.launch import (
     tl,
     wait_for_inputs,
 )
-from tokenjet.kernels.sampling.cutoff import is_live, live_entries, nucleus
+from tokenjet.kernels.sampling.cutoff import deferral, is_live, live_entries, nucleus
 from tokenjet.ops import custom_op
 
 
@@ -80,13 +81,6 @@ def _scramble_triton(h: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def _log(x: tl.tensor) -> tl.tensor:
-    """Within 2^-22, in one instruction where `tl.log` takes thirty."""
-    log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    return log2 * 0.6931471805599453
-
-
-@jit()
 def _winner(scores: tl.tensor, tokens: tl.tensor, vocab: tl.tensor) -> tl.tensor:
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, vocab - 1))
@@ -109,21 +103,21 @@ def _perturb(
     bits = _scramble_triton(_scramble_triton(token.to(tl.uint32) + key) ^ second_key)
     u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u). The winners have the smallest u, where 1 - u would lose their digits.
-    wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -_log(1.0 - u))
-    return x - temperature * _log(wait)
+    wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -log(1.0 - u))
+    return x - temperature * log(wait)
 
 
-@jit("stride")
+@jit("deferred", "defers", "stride")
 def _sample_blocks(
     logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    settings: tl.tensor, seeds: tl.tensor, deferred: tl.tensor, token_ids: tl.tensor,
+    settings: tl.tensor, seeds: tl.tensor, deferred: tl.tensor, defers: int, token_ids: tl.tensor,
     scores: tl.tensor, winners: tl.tensor, vocab: int, stride: int, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     i, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     let_next_start(PDL)
     row = tl.load(rows + i)
-    live = is_live(row, deferred, stride)
+    live = is_live(row, deferred, defers, stride)
     temperature = tl.load(settings + row * stride, row >= 0, 0.0)
     wait_for_inputs(PDL)
     if live:
@@ -153,7 +147,7 @@ def _in_nucleus(
     for start in range(8 * LANES, vocab + 8 * LANES, 8 * LANES):
         x = ahead.to(tl.float32)
         ahead = tl.load(logits + start + column, column < vocab - start, float("-inf"))
-        weights = tl.where(x < cutoff, 0.0, tl.exp2((x - logit) * sharpness))
+        weights = tl.where(x < cutoff, 0.0, exp2((x - logit) * sharpness))
         above += tl.sum(tl.where(x > logit, weights, 0.0), 1)
         total += tl.sum(weights, 1)
     above = tl.sum(above)
@@ -163,16 +157,17 @@ def _in_nucleus(
 # The best of all tokens is also the best of the nucleus, if it is in it. That takes one pass to
 # check, and holds with a chance of top_p. Otherwise no smaller logit is in it either, and the
 # blocks whose winners are ruled out draw again, as their turn comes.
-@jit("stride")
+@jit("deferred", "defers", "stride")
 def _pick_block(
     scores: tl.tensor, winners: tl.tensor, logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor,
     positions: tl.tensor, tokens: tl.tensor, settings: tl.tensor, seeds: tl.tensor,
-    deferred: tl.tensor, last_tokens: tl.tensor, seen: tl.tensor, token_ids: tl.tensor, blocks: int,
-    vocab: int, stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    deferred: tl.tensor, defers: int, last_tokens: tl.tensor, seen: tl.tensor, token_ids: tl.tensor,
+    blocks: int, vocab: int, stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     i, block = tl.program_id(0), tl.arange(0, BLOCKS)
     row = tl.load(rows + i)
-    live = is_live(row, deferred, stride)
+    live = is_live(row, deferred, defers, stride)
     temperature = tl.load(settings + row * stride, live, 0.0)
     top_p = tl.load(settings + row * stride + 3, live, 1.0)
     wait_for_inputs(PDL)
@@ -214,14 +209,14 @@ def sample_tokens_triton(
 ) -> None:
     (count, vocab), stride = logits.shape, last_tokens.stride(0)
     block = min(max(power_of_two(vocab), 2), 4096)
-    blocks = cdiv(vocab, block)
+    blocks, state = cdiv(vocab, block), (settings, seeds, *deferral(rows, deferred))
     scores, winners = cutoffs.new_empty((count, blocks)), rows.new_empty((count, blocks))
     launch(
-        _sample_blocks, (count, blocks), logits, cutoffs, rows, positions, settings, seeds,
-        deferred, token_ids, scores, winners, vocab, stride, BLOCK=block, num_warps=8,
+        _sample_blocks, (count, blocks), logits, cutoffs, rows, positions, *state, token_ids,
+        scores, winners, vocab, stride, BLOCK=block, num_warps=8,
     )
     launch(
-        _pick_block, (count,), scores, winners, logits, cutoffs, rows, positions, tokens, settings,
-        seeds, deferred, last_tokens, seen, token_ids, blocks, vocab, stride,
-        BLOCKS=power_of_two(blocks), BLOCK=block, num_warps=16,
+        _pick_block, (count,), scores, winners, logits, cutoffs, rows, positions, tokens, *state,
+        last_tokens, seen, token_ids, blocks, vocab, stride, BLOCKS=power_of_two(blocks),
+        BLOCK=block, num_warps=16,
     )
