@@ -1,7 +1,7 @@
 """Powers and logarithms of float32 in one instruction each.
 
-A kernel that calls Triton's own is linked with libdevice, which holds the GIL for 30 ms. So the
-kernels of decode attention and sampling, which a start compiles in many forms, call these.
+A kernel that calls Triton's own is linked with libdevice, which holds the GIL for 30 ms of each
+compile. The hottest loops keep Triton's, since with these ptxas can give them more registers.
 """
 
 from __future__ import annotations
@@ -16,11 +16,7 @@ def exp2(x: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def log2(x: tl.tensor) -> tl.tensor:
-    """Within 2^-22, where `tl.log2` takes thirty instructions."""
-    return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-
-
-@jit()
 def log(x: tl.tensor) -> tl.tensor:
-    return log2(x) * 0.6931471805599453
+    """Within 2^-22, where `tl.log` takes thirty instructions."""
+    log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return log2 * 0.6931471805599453

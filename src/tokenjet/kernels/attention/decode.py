@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, float32
 
-from tokenjet.kernels.approx import exp2, log2
+from tokenjet.kernels.approx import exp2
 from tokenjet.kernels.attention import decode_fp8
 from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.attention.softmax import (
@@ -66,7 +66,7 @@ def store_part(
     d = tl.arange(0, acc.shape[1])[None, :]
     total = tl.maximum(total, 1e-30)  # of an empty piece, whose `top` gives it no weight
     tl.store(parts + index[:, None] * SIZE + d, acc / total[:, None], kept[:, None] & (d < SIZE))
-    tl.store(part_logs + index, top + log2(total), kept)
+    tl.store(part_logs + index, top + tl.log2(total), kept)
 
 
 @jit("table_stride", "count", "first_part", "wave", "beside")

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.approx import exp2, log2
 from tokenjet.kernels.attention.softmax import find_piece, outlast_previous, store_output, widen_fp8
 from tokenjet.kernels.launch import (
     ampere,
@@ -151,7 +150,7 @@ def _decode_fp8(
             seen = gl.arange(0, BN, gl.SliceLayout(1, MMA))[:, None] < end - first - start
             logits = gl.where(seen, logits * scale, float("-inf"))
             new_top = gl.maximum(top, gl.max(logits, 0))
-            weights, decay = exp2(logits - new_top[None, :]), exp2(top - new_top)
+            weights, decay = gl.exp2(logits - new_top[None, :]), gl.exp2(top - new_top)
             top, total = new_top, total * decay + gl.sum(weights, 0)
             weights = gl.convert_layout(weights.to(gl.float16), RIGHT)
             v = _value_operand(values.index(slot), MMA)
@@ -168,7 +167,7 @@ def _decode_fp8(
         else:
             gl.store(parts + piece * (GROUP * KV_HEADS * 128) + cell, result, row < GROUP)
             logs = part_logs + piece * (GROUP * KV_HEADS) + head
-            gl.store(logs, top + log2(total), member < GROUP)
+            gl.store(logs, top + gl.log2(total), member < GROUP)
     outlast_previous(PDL)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenjet.kernels.approx import exp2
 from tokenjet.kernels.launch import gl, gluon_jit, jit, power_of_two, prefetch, tl, wait_for_inputs
 from tokenjet.kernels.quantize import FP8, to_fp8
 
@@ -31,7 +30,7 @@ def absorb(
 ) -> tl.tensor:
     """Fold one tile of unscaled logits, and its values, into the running softmax."""
     new_top = tl.maximum(top, tl.max(logits, 1) * scale)
-    weights, decay = exp2(logits * scale - new_top[:, None]), exp2(top - new_top)
+    weights, decay = tl.exp2(logits * scale - new_top[:, None]), tl.exp2(top - new_top)
     total = total * decay + tl.sum(weights, 1)
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
     return acc, new_top, total
