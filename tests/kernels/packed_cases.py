@@ -64,10 +64,10 @@ def _into(runner, *sizes, **options):
 _PLAIN = partial(Tile, gluon=False)
 # Each is an op, a kernel, and what makes their arguments.
 PACKED = {
-    "packed-row": _linear(Row(128, 4), 1, 32, 4496, gated=True),
-    "packed-row-ahead": _linear(Row(128, 8, ahead=True), 1, 16, 8464),
-    "packed-row-uint8": _linear(Row(128, 4), 1, 16, 2064, kind="uint8", group=64, dtype=F16),
-    "packed-row-short": _linear(Row(128, 4), 1, 16, 1000, kind="uint4", group=32),
+    "packed-row": _linear(Row(4), 1, 32, 4496, gated=True),
+    "packed-row-ahead": _linear(Row(8, ahead=True), 1, 16, 8464),
+    "packed-row-uint8": _linear(Row(4), 1, 16, 2064, kind="uint8", group=64, dtype=F16),
+    "packed-row-short": _linear(Row(4), 1, 16, 1000, kind="uint4", group=32),
     "packed-gluon": _linear(Tile(16, 64, 4), 19, 96, 912, gated=True),
     "packed-gluon-split": _linear(
         Tile(32, 64, 3, 2), 9, 48, 640, kind="uint4", group=32, dtype=F16
@@ -77,7 +77,7 @@ PACKED = {
     "packed-gluon-e2m1-f16": _linear(Tile(16, 64, 3), 5, 32, 128, kind="e2m1", group=16, dtype=F16),
     "packed-tile": _into(_PLAIN(16, 64, 3, 2), 19, 80, 328, kind="uint8", group=32),
     "packed-widened": _linear(linear.Widened(), 5, 48, 656, kind="e2m1", group=16),
-    "packed-experts-row": _experts(Row(128, 4), 3, kind="uint4"),
+    "packed-experts-row": _experts(Row(4), 3, kind="uint4"),
     "packed-experts-gluon": _experts(Tile(16, 64, 3), 45, GELU, group=32),
     "packed-experts-ordered": _experts(_PLAIN(16, 32, 1), 7, dtype=F32, ordered=True),
 }

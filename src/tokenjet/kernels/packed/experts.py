@@ -80,7 +80,7 @@ _ANY = Tile(16, 32, 1, gluon=False)
 _GLUON, _PORTABLE = Tile(16, 64, 5), Tile(64, 64, 2, gluon=False)
 # Best first, each with the highest load, in tokens for an average expert, that it is chosen for.
 _RUNNERS: dict[Row | Tile, float] = {
-    Row(128, 4): 0.25,
+    Row(4): 0.25,
     _GLUON: 8,
     Tile(32, 128, 4, warps=8): 16,
     Tile(64, 128, 4, warps=8): 64,

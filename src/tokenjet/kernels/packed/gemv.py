@@ -139,14 +139,13 @@ def packed_row(
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Each warp holds eight spans of `span` inputs at a time."""
+    """Each warp holds eight spans at a time, of a chunk's inputs at most."""
 
-    span: int
     warps: int
     ahead: bool = False
 
     def __str__(self) -> str:
-        return f"row-k{self.span}-w{self.warps}" + "-ahead" * self.ahead
+        return f"row-k{CHUNK}-w{self.warps}" + "-ahead" * self.ahead
 
     def takes(self, x: Tensor, w: Matrix) -> bool:
         return x.element_size() == 2 and not w.floating and w.group >= 32
@@ -155,7 +154,7 @@ class Row:
         self, out: Tensor, x: Tensor, w: Matrix, bias: Tensor | None, act: str | None,
         ids: Tensor | None = None,
     ) -> None:
-        span = min(max(self.span // w.planes, 32), w.group)
+        span = min(max(CHUNK // w.planes, 32), w.group)
         warps = min(self.warps, power_of_two(cdiv(w.chunks * CHUNK, 8 * span)))
         launch(
             packed_row, (w.rows // 16, len(out)), out, x, *w[:3], bias, ids, K=x.shape[1],

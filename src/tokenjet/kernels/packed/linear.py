@@ -67,7 +67,7 @@ class Widened:
 
 
 Runner = Row | Tile | Widened
-ROWS = [Row(128, 8), Row(128, 8, ahead=True), Row(128, 16)]
+ROWS = [Row(8), Row(8, ahead=True), Row(16)]
 # Tokens, weight rows, stages and the most splits.
 TILES = [
     Tile(tokens, rows, stages, splits, rows // 16)
