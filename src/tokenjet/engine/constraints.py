@@ -1,6 +1,6 @@
 """Grammars and token filters in the step loop. Each masks its request's logits."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import compress
 from typing import NamedTuple
@@ -24,6 +24,11 @@ class _Followers(NamedTuple):
 
     matchers: dict[int, Matcher]
     filters: dict[int, TokenFilter]
+
+
+class _Masks(NamedTuple):
+    ids: list[int]  # of requests
+    bits: Ints  # a row for each
 
 
 def _joined(parts: list[Ints]) -> Ints:
@@ -114,45 +119,47 @@ class Constraints:
     def masks(
         self, entries: dict[int, int], plan: StepPlan, wait_for_drafts: Callable[[], Ints]
     ) -> TokenMasks | None:
-        """For entries of a plan, by request id. Requests that have ended since need none.
-
-        Each draft that its own mask allows gets one for the position after it.
-        """
-        ids, bits = self._fill(self._own, entries)
-        if not ids:
+        """For entries of a plan, by request id. Requests that have ended since need none."""
+        first = self._fill(self._own, entries)
+        if not first.ids:
             return None
-        columns = 1 + plan.num_drafts
-        cells, parts = [entries[id_] * columns for id_ in ids], [bits]
-        ahead = self._copy_drafted(entries, plan) if plan.num_drafts else _Followers({}, {})
-        if ahead.matchers or ahead.filters:
-            drafts = wait_for_drafts()
-            for column in range(1, columns):
-                allowed = {
-                    id_: [token]
-                    for id_, mask in zip(ids, bits, strict=True)
-                    if (id_ in ahead.matchers or id_ in ahead.filters)
-                    and (token := drafts.item(entries[id_], column - 1)) >= 0
-                    and mask.item(token >> 5) >> (token & 31) & 1
-                }
-                self._follow(ahead, allowed)
-                ids, bits = self._fill(ahead, allowed)
-                # A copy that has failed allows the end, which its original might then accept.
-                sound = [id_ in ahead.filters or not ahead.matchers[id_].error for id_ in ids]
-                ids, bits = list(compress(ids, sound)), bits[sound]
-                if not ids:
-                    break
-                cells += [entries[id_] * columns + column for id_ in ids]
-                parts.append(bits)
-        return TokenMasks(np.array(cells, np.int32), _joined(parts))
+        by_column = [first, *self._after_drafts(first, entries, plan, wait_for_drafts)]
+        cells = [
+            entries[id_] * (1 + plan.num_drafts) + column
+            for column, masks in enumerate(by_column)
+            for id_ in masks.ids
+        ]
+        return TokenMasks(np.array(cells, np.int32), _joined([masks.bits for masks in by_column]))
+
+    def _after_drafts(
+        self, masks: _Masks, entries: dict[int, int], plan: StepPlan, drafts: Callable[[], Ints]
+    ) -> Iterator[_Masks]:
+        """A draft at a time, the masks for the position after each one that its own mask allows."""
+        if not plan.num_drafts or not any(ahead := self._copy_drafted(entries, plan)):
+            return
+        for tokens in drafts().T:
+            allowed = {
+                id_: [token]
+                for id_, mask in zip(*masks, strict=True)
+                if (id_ in ahead.matchers or id_ in ahead.filters)
+                and (token := tokens.item(entries[id_])) >= 0
+                and mask.item(token >> 5) >> (token & 31) & 1
+            }
+            self._follow(ahead, allowed)
+            ids, bits = self._fill(ahead, allowed)
+            # A copy that has failed allows the end, which its original might then accept.
+            sound = [id_ in ahead.filters or not ahead.matchers[id_].error for id_ in ids]
+            if not any(sound):
+                return
+            yield (masks := _Masks(list(compress(ids, sound)), bits[sound]))
 
     def _copy_drafted(self, entries: dict[int, int], plan: StepPlan) -> _Followers:
         """Of the requests that have drafts. A slow grammar gets no more masks than it must have."""
-        decoding, budget = len(plan.rows) - plan.num_chunks, self._budget
+        decoding = len(plan.rows) - plan.num_chunks
         drafted = [id_ for id_, i in entries.items() if i < decoding and plan.counts.item(i) > 1]
         copies = _Followers({}, {i: self.filters[i].copy() for i in drafted if i in self.filters})
-        for ids in budget.batches(
-            [i for i in drafted if i in self.matchers and not budget.is_slow(i)]
-        ):
+        quick = [id_ for id_ in drafted if id_ in self.matchers and not self._budget.is_slow(id_)]
+        for ids in self._budget.batches(quick):
             copies.matchers.update((id_, self.matchers[id_].copy()) for id_ in ids)
         return copies
 
@@ -167,8 +174,8 @@ class Constraints:
             broken += (id_ for id_, ok in zip(ids, fine, strict=True) if not ok)
         return broken
 
-    def _fill(self, followers: _Followers, wanted: Collection[int]) -> tuple[list[int], Ints]:
-        """The ids of those that have a mask, and the masks in that order."""
+    def _fill(self, followers: _Followers, wanted: Collection[int]) -> _Masks:
+        """For those of the `wanted` requests that are constrained."""
         matchers, filters = followers
         order = [id_ for id_ in wanted if id_ in filters]
         parts = [filters[id_].mask() for id_ in order]
@@ -176,7 +183,7 @@ class Constraints:
             assert self._compiler is not None
             parts.append(self._compiler.masks([matchers[id_] for id_ in ids]))
             order += ids
-        return order, _joined(parts or [np.zeros((0, 0), np.int32)])
+        return _Masks(order, _joined(parts or [np.zeros((0, 0), np.int32)]))
 
     def clear(self) -> None:
         for request_id in [*self.compiling, *self.masked]:
