@@ -42,9 +42,10 @@ class StepCosts:
     # Before drafts start again, for a drafter that rests without them: once, and for each token.
     catch_up: float = 0
     missed_token: float = 0
-    # While the host makes masks for drafts, the device waits: once, and for each mask.
+    # Masks keep the host from working ahead. Its time then: for a step, and for each mask.
     mask_wait: float = 0
     draft_mask: float = 0
+    overlaps: bool = False  # the device runs the step meanwhile
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tokenjet.runner.runner import ModelRunner
 
 # Beside prompts, drafts for more sequences cost about what they save, and these have graphs.
-_MIXED_SEQUENCES, _MIXED_TOKENS = 32, 2048
+_MIXED_SEQUENCES, _MIXED_TOKENS = 64, 2048
 # What an H100 reads in 0.8 ms of sampling, planning and launching, and in a mask's 85 us.
 _MASK_WAIT_BYTES, _MASK_BYTES = 2400 << 20, 256 << 20
 _TIMED_STEPS = 3
@@ -85,6 +85,7 @@ def draft_limits(speculator: Speculator, model: Decoder, layout: CacheLayout) ->
         missed_token=own.cost(most_tokens, on_gpu) / most_tokens * drafter.rests,
         mask_wait=_MASK_WAIT_BYTES * on_gpu,
         draft_mask=_MASK_BYTES if on_gpu else 1 << 20,
+        overlaps=on_gpu,
     )
     mixed = min(largest[-1], _MIXED_SEQUENCES), min(setup.max_tokens, _MIXED_TOKENS)
     follows = drafter.mixers and not drafter.rests  # which takes some time of every step already

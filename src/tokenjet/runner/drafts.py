@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenjet.core.speculative import SpeculativeConfig
-from tokenjet.core.step import StepPlan, TokenMasks
+from tokenjet.core.step import Ints, StepPlan, TokenMasks
 from tokenjet.drafters.base import Drafter, Drafts, StepView, Tokens
 from tokenjet.kernels.delta.verify import delta_commit, update_width
 from tokenjet.kernels.drafts import accept_drafts
@@ -46,6 +46,9 @@ class Speculator:
         logits = model.spec.vocab_size * (setup.dtype.itemsize + 4)  # with a copy in float32
         updates = 4 * len(self._recurrent) * self._update_width
         self.step_bytes = self.most_tokens * (logits + updates)  # beyond what a plain step takes
+        on_gpu = setup.device.type == "cuda"
+        self._proposed = torch.zeros(self.most_tokens, dtype=torch.int32, pin_memory=on_gpu)
+        self._arrived = torch.cuda.Event(external=True) if on_gpu else None  # a graph records it
         if config.synthetic_acceptance_rates is not None:
             self._rates = torch.tensor(config.synthetic_acceptance_rates, device=setup.device)
             logger.warning(
@@ -57,6 +60,18 @@ class Speculator:
         self, view: StepView, key: GraphKey, sent: Upload[Tensor], lengths: Tensor
     ) -> PlainStep:
         return (_DraftStep if key.drafts else _FollowedStep)(view, key, sent, lengths, self)
+
+    def announce(self, token_ids: Tensor) -> None:
+        """Send a step's drafts to the host, which can then make masks while the target runs."""
+        self._proposed[: token_ids.numel()].copy_(token_ids.flatten(), non_blocking=True)
+        if self._arrived is not None:
+            self._arrived.record()
+
+    def wait_for_drafts(self, plan: StepPlan) -> Ints:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        shape = len(plan.rows), 1 + plan.num_drafts
+        return self._proposed.numpy()[: shape[0] * shape[1]].reshape(shape)[:, 1:]
 
     def new_updates(self, tokens: Tensor) -> Tensor | None:
         """Room for what each of these tokens would do to the recurrent layers' states."""
@@ -172,6 +187,7 @@ class _DraftStep(_FollowedStep):
         drafts = Drafts(by_column(sent.token_ids), sent.rows, self.lengths, sent.counts)
         self._drafter.propose(self.view, drafts)
         found, batch = super().prepare(embeddings)
+        self.speculator.announce(by_column(self._token_ids))
         rows, lengths = by_column(self._token_rows), by_column(self._token_lengths)
         self.live, self._logit_lengths = self._token_rows, self._token_lengths
         if self.key.prompts:

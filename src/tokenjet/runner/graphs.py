@@ -87,10 +87,11 @@ def draft_keys(setup: Setup, limits: DraftLimits | None) -> list[GraphKey]:
         most = min(setup.max_seqs, limits.most_tokens // (1 + drafts))
         for size in _ladder(most, *few, range(64, 128, 32), range(128, most, 64)) if most else ():
             keys.append(GraphKey(size * (1 + drafts), size, False, Decodes.SPLIT, drafts))
-    sequences, drafts = limits.most_mixed_sequences, limits.lengths[-1]
-    for tokens in _prompt_sizes(limits.most_mixed_tokens):
-        if 1 < sequences <= tokens // (1 + drafts):
-            keys.append(GraphKey(tokens, sequences, True, Decodes.SPLIT, drafts))
+    drafts = limits.lengths[-1]
+    for sequences in _ladder(limits.most_mixed_sequences, range(16, 17)):  # each has a head's cost
+        for tokens in _prompt_sizes(limits.most_mixed_tokens):
+            if 1 < sequences <= tokens // (1 + drafts):
+                keys.append(GraphKey(tokens, sequences, True, Decodes.SPLIT, drafts))
     return keys
 
 

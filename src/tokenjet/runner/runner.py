@@ -137,10 +137,9 @@ class ModelRunner:
         self._forwarded = plan, output, scores
 
     def wait_for_drafts(self) -> Ints:
-        """Those of the step that was forwarded, by decode; -1 for none. It waits for that step."""
-        verified = self._forwarded and self._forwarded[1].verified
-        assert verified is not None, "it follows forward(), of a plan with drafts"
-        return verified.token_ids.cpu().numpy()[:, 1:]
+        """Those of the step that was forwarded, by decode; -1 for none. It awaits the drafter."""
+        assert self._forwarded and self.speculator, "it follows forward(), of a plan with drafts"
+        return self.speculator.wait_for_drafts(self._forwarded[0])
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         """Sample the rows that the step left out, and start to copy all tokens to the host."""

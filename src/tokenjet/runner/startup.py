@@ -41,7 +41,7 @@ logger = logging.getLogger("tokenjet")
 
 _CPU_CACHE_BYTES = 4 * GIB
 _RIDGE_TOKENS = 256  # an H100 multiplies by so many in the time that it reads, in FP8 or 16 bits
-_HEAVY_MLP_BYTES = 128 << 20  # a lighter layer saves less than a further chunk's attention costs
+_HEAVY_MLP_BYTES = 64 << 20  # a lighter layer saves less than a further chunk's attention costs
 
 
 @dataclass(slots=True)

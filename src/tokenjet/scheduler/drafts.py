@@ -70,6 +70,7 @@ class DraftPolicy:
                 if masked:
                     options.append(_Option(drafts, False, 1 - masked / sequences, cost, charged))
                     wait = known.mask_wait + masked * drafts * known.draft_mask
+                    wait = max(wait - plain_cost * known.overlaps, 0)
                     cost, charged = cost + wait, charged + wait
                 options.append(_Option(drafts, True, 1, cost, charged))
         best = max(options, key=lambda x: (1 + x.share * self._gains[x.drafts]) / x.charged)
