@@ -158,12 +158,14 @@ def test_actorder_by_group_matches(tmp_path, filled):
     assert_right(model, 1, 2)
 
 
-def test_quantize_config_speaks_where_the_config_does_not(tmp_path):
+def test_autogptqs_own_config_and_file_name_count(tmp_path):
     model = gptq(tmp_path, group=32, sym=False)
     tiny.edit_config(tmp_path, "quantization_config")
     with pytest.raises(CheckpointError, match=r"qweight is packed.*quantization_config"):
         load_decoder(model)
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "sym": false}')
+    for path in tmp_path.glob("model.safetensors"):
+        path.rename(tmp_path / "gptq_model-4bit-32g.safetensors")
     assert_right(model, 1)
 
 

@@ -13,6 +13,7 @@ from tokenjet.source import open_model
 COMMIT = "c" * 40
 SHARDS = ["a.safetensors", "b.safetensors"]
 INDEX = "model.safetensors.index.json"
+GPTQ = "gptq_model-4bit-128g.safetensors"
 
 
 class Hub:
@@ -68,6 +69,25 @@ def test_weights_download_on_request_from_the_commit_of_the_config(hub):
     hub.downloaded.clear()
     assert [path.name for path in source.weight_files()] == SHARDS
     assert hub.downloaded == [(name, COMMIT) for name in SHARDS]
+
+
+@pytest.mark.parametrize(
+    ("base", "stored", "wanted"),
+    [
+        (None, [GPTQ], [GPTQ]),
+        (None, [f"{GPTQ}.index.json", *SHARDS], SHARDS),
+        ("mine", ["mine.safetensors", GPTQ], ["mine.safetensors"]),
+        ("renamed since", ["model.safetensors", GPTQ], ["model.safetensors"]),
+    ],
+)
+def test_autogptqs_weights_download_under_their_own_name(hub, base, stored, wanted):
+    hub.files |= dict.fromkeys(stored, hub.files.pop(INDEX))
+    hub.files["quantize_config.json"] = dict(bits=4, group_size=128, model_file_base_name=base)
+    files = open_model("org/model").weight_files()
+    assert [name for name, revision in hub.downloaded if revision] == wanted
+    hub.online = False
+    assert open_model("org/model").weight_files() == files
+    assert [path.name for path in files] == wanted
 
 
 def test_a_cached_model_is_not_downloaded_again(hub):

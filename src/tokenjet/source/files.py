@@ -9,6 +9,7 @@ from tokenjet.core.fields import Fields
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+GPTQ_CONFIG = "quantize_config.json"
 
 
 def read_text(path: Path) -> str:
@@ -40,11 +41,27 @@ def read_fields(path: Path) -> Fields:
     return Fields(str(path), values)
 
 
-def weight_names(folder: Path) -> list[str]:
-    """The single file if it is there (transformers prefers it too), else the index's shards."""
-    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
+def single_names(folder: Path) -> list[str]:
+    """The names that unsharded weights may have: transformers' first, and then AutoGPTQ's."""
+    gptq = read_fields(folder / GPTQ_CONFIG)
+    if not gptq.values:
         return [SINGLE]
-    index = read_fields(folder / INDEX)
+    usual = f"gptq_model-{gptq.get('bits', 4)}bit-{gptq.get('group_size', -1)}g"
+    stated = gptq.text("model_file_base_name", "") or usual
+    return [SINGLE, *(PurePosixPath(f"{base}.safetensors").name for base in (stated, usual))]
+
+
+def weight_names(folder: Path, otherwise: str = SINGLE) -> list[str]:
+    """A single file if it is there (transformers prefers it too), else its index's shards."""
+    for name in single_names(folder):
+        if (folder / name).is_file():
+            return [name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return _shard_names(read_fields(index))
+    return [otherwise]
+
+
+def _shard_names(index: Fields) -> list[str]:
     shards = index.section("weight_map")
     names = sorted({shards.text(tensor) for tensor in shards.values})
     if not names:
@@ -63,7 +80,7 @@ def missing_weights(model: str, name: str, present: Collection[str]) -> Exceptio
     """The error for a checkpoint that lacks the file `name`, and has the files `present`."""
     if name != SINGLE or INDEX in present:
         return FileNotFoundError(
-            f"{model} lacks {name}, which {INDEX} names. Download the model again."
+            f"{model} lacks {name}, which its index names. Download the model again."
         )
     if any(file.endswith(".safetensors") for file in present):
         return FileNotFoundError(

@@ -8,13 +8,13 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from tokenjet.source.files import INDEX, missing_weights, weight_names
+from tokenjet.source.files import GPTQ_CONFIG, SINGLE, missing_weights, single_names, weight_names
 
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
-    "quantize_config.json",
+    GPTQ_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -25,7 +25,7 @@ _SMALL_FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "*_Pooling/config.json",
-    INDEX,
+    "*.safetensors.index.json",
 )
 
 
@@ -46,8 +46,9 @@ def fetch_files(repo_id: str, names: Sequence[str], cache_dir: str | None) -> Pa
 def fetch_weights(repo_id: str, folder: Path) -> None:
     """Download the weights that `folder` lacks, from the commit that its config came from."""
     commit = folder.name
-    if absent := _absent_weights(folder):
-        _download(repo_id, commit, absent, cache_dir=folder.parents[2])
+    for single in single_names(folder):
+        if absent := _absent_weights(folder, single):
+            _download(repo_id, commit, absent, cache_dir=folder.parents[2])
     if absent := _absent_weights(folder):
         try:
             present = huggingface_hub.list_repo_files(repo_id, revision=commit)
@@ -58,8 +59,8 @@ def fetch_weights(repo_id: str, folder: Path) -> None:
         raise missing_weights(repo_id, absent[0], present)
 
 
-def _absent_weights(folder: Path) -> list[str]:
-    return [name for name in weight_names(folder) if not (folder / name).is_file()]
+def _absent_weights(folder: Path, single: str = SINGLE) -> list[str]:
+    return [name for name in weight_names(folder, single) if not (folder / name).is_file()]
 
 
 def _download(repo_id: str, revision: str | None, names: Sequence[str], **options: Any) -> Path:

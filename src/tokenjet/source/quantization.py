@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenjet.core.fields import Fields
 from tokenjet.core.spec import FormatRule
-from tokenjet.source.files import read_fields
+from tokenjet.source.files import GPTQ_CONFIG, read_fields
 
 _REMEDY = "Use the model's unquantized checkpoint, or one in FP8 (e4m3), AWQ, GPTQ or NVFP4."
 _BLOCK = [128, 128]
@@ -31,7 +31,7 @@ def read_quantization(config: Fields, modelopt: Fields) -> tuple[FormatRule, ...
     key = "quantization_config" if config.get("quantization_config") else "compression_config"
     declared, usual = config.section(key), ""
     if not declared.values:  # AutoGPTQ used to write only a file of its own
-        declared = read_fields(Path(modelopt.where).with_name("quantize_config.json"))
+        declared = read_fields(Path(modelopt.where).with_name(GPTQ_CONFIG))
         usual = "gptq"
     if not declared.values:
         return beside
