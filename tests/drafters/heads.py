@@ -15,7 +15,10 @@ TAPS = (0, 1, 1)  # for a model of two layers
 class Head(nn.Module):
     """Its parameters have the names of the original layout."""
 
-    def __init__(self, width=64, vocab=tiny.VOCAB, own_embeddings=False, norm_first=False):
+    def __init__(
+        self, width=64, vocab=tiny.VOCAB, own_embeddings=False, norm_first=False, newer=False
+    ):
+        """The `newer` form, EAGLE 3.1, norms each tap and the features that it feeds back."""
         super().__init__()
         torch.manual_seed(0)
 
@@ -42,6 +45,7 @@ class Head(nn.Module):
         self.norm, self.norm_first = norm(), norm_first
         self.embed_tokens = nn.Embedding(tiny.VOCAB, width) if own_embeddings else None
         self.target_ids = torch.randperm(tiny.VOCAB)[:vocab].sort().values
+        self.fc_norm = nn.ModuleList(norm() for _ in range(3 * newer))
 
     def forward(self, features, next_ids, embeddings):
         """The logits and the next features, for `features [..., n, width]` from position 0."""
@@ -58,12 +62,15 @@ class Head(nn.Module):
         x = x + (normed if self.norm_first else features)
         inner = layer.post_attention_layernorm(x)
         x = x + layer.mlp.down_proj(F.silu(layer.mlp.gate_proj(inner)) * layer.mlp.up_proj(inner))
-        return self.lm_head(self.norm(x)), x
+        return self.lm_head(self.norm(x)), self.norm(x) if self.fc_norm else x
 
     @torch.no_grad()
     def draft_logits(self, target, tokens, drafts, taps=TAPS):
         """For the draft that follows `tokens` and then the earlier `drafts`."""
-        features = self.fc(residuals(target, torch.tensor([tokens[:-1]]), taps))
+        tapped = residuals(target, torch.tensor([tokens[:-1]]), taps)
+        for norm, tap in zip(self.fc_norm, tapped.chunk(3, -1), strict=False):
+            tap.copy_(norm(tap))
+        features = self.fc(tapped)
         for count in range(len(drafts) + 1):
             next_ids = torch.tensor([tokens[1:] + drafts[:count]])
             logits, own = self(features, next_ids, target.get_input_embeddings())

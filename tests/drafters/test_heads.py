@@ -45,9 +45,12 @@ def guesses_of(model, config, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("speculators", [False, True], ids=["original", "speculators"])
-def test_eagle3_has_the_logits_of_the_reference(tmp_path, monkeypatch, speculators):
-    if speculators:
+@pytest.mark.parametrize("layout", ["original", "speculators", "3.1"])
+def test_eagle3_has_the_logits_of_the_reference(tmp_path, monkeypatch, layout):
+    if layout == "3.1":
+        model, taps, head = tiny.plain(tmp_path / "model"), TAPS, Head(newer=True)
+        config = head.save(tmp_path / "head", fc_norm=True, norm_output=True)
+    elif layout == "speculators":
         model, taps = tiny.plain(tmp_path / "model"), TAPS
         head = Head(own_embeddings=True, norm_first=True)
         config = head.save(tmp_path / "head", speculators=True)

@@ -73,6 +73,9 @@ def test_a_drafter_that_does_not_fit_is_refused_with_the_mismatch(model, tmp_pat
             model.llm(**CPU, speculative_config=config)
     with pytest.raises(SettingError, match="embeds"):
         model.llm(**CPU, runner="pooling", speculative_config=dict(method="ngram"))
+    last = Head().save(tmp_path / "last", eagle_config=dict(use_aux_hidden_state=False))
+    with pytest.raises(CheckpointError, match="use_aux_hidden_state"):
+        model.llm(**CPU, speculative_config=last)
     head = Head(vocab=100)
     head.target_ids += 200
     with pytest.raises(CheckpointError, match="d2t"):

@@ -37,6 +37,8 @@ class Eagle3(Head):
 
         self.taps, self._head = head.taps, head
         self._taps_norm = norm(f"{top}input_norm", tapped) if head.norm_before_fc else None
+        normed = range(len(head.taps) * head.fc_norm)
+        self._tap_norms = [norm(f"{top}fc_norm.{i}", target.hidden_size) for i in normed]
         self._fc = load_linear(
             loader, Projection(f"{top}fc", width, tapped), bias=f"{top}fc.bias" in loader
         )
@@ -56,8 +58,12 @@ class Eagle3(Head):
         return self._attention, self._mlp, self._lm_head
 
     def read(self, states: Tensor) -> Tensor:
-        normed = self._taps_norm and self._taps_norm(states, None, self._fc)
-        return self._fc(normed or Activation(states))
+        if self._taps_norm:
+            states = self._taps_norm(states, None, None).values
+        if self._tap_norms:
+            each = zip(self._tap_norms, states.chunk(len(self.taps), 1), strict=True)
+            states = torch.cat([norm(tap.contiguous(), None, None).values for norm, tap in each], 1)
+        return self._fc(Activation(states))
 
     def mix(self, pairs: Placed, features: Tensor) -> tuple[Tensor, Tensor]:
         layer, eps = self._attention, self._norm.eps
@@ -70,7 +76,8 @@ class Eagle3(Head):
     ) -> tuple[Tensor, Tensor]:
         residual, attended = residual.contiguous(), self._attention.out(Activation(mixed))
         delta = self._mlp(self._mlp_norm, residual, attended, None)
-        return residual, self._lm_head(self._norm(residual, delta, self._lm_head))
+        normed = self._norm(residual, delta, None)
+        return normed.values if self._head.norm_output else residual, self._lm_head(normed)
 
 
 def _load_attention(loader: Loader, name: str, spec: AttentionSpec, max_len: int) -> Attention:

@@ -20,6 +20,8 @@ class HeadSpec:
     vocab_size: int  # of its own logits
     norm_before_residual: bool
     norm_before_fc: bool
+    fc_norm: bool  # each tap has a norm of its own
+    norm_output: bool  # its next features are taken after its last norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,8 @@ def _read_head(name: str, config: Fields, target: ModelSource) -> tuple[ModelSpe
     _check_fit(name, "hidden size", width, target.name, target.spec.hidden_size)
     count, key = len(target.spec.layers), "eagle_aux_hidden_state_layer_ids"
     options = config.section("eagle_config")
+    if not options.flag("use_aux_hidden_state", True):
+        raise options.unsupported("use_aux_hidden_state=false", "Use another EAGLE-3 head.")
     taps = config.items(key, int) or options.items(key, int) or [2, count // 2, count - 3]
     if not all(0 <= tap < count for tap in taps):
         raise SettingError(
@@ -113,4 +117,6 @@ def _read_head(name: str, config: Fields, target: ModelSource) -> tuple[ModelSpe
         vocab_size=config.integer("draft_vocab_size", spec.vocab_size),
         norm_before_residual=config.flag("norm_before_residual", bool(nested.values)),
         norm_before_fc=config.flag("norm_before_fc", options.flag("norm_before_fc")),
+        fc_norm=config.flag("fc_norm"),
+        norm_output=config.flag("norm_output"),
     )
