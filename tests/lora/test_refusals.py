@@ -1,6 +1,7 @@
 """What is not applied is refused by name, and the engine goes on."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from tokenjet.core.errors import RequestError
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 PROMPT = {"prompt_token_ids": [1, 2]}
+EXPERTS = dict(num_experts=4, top_k_experts=2, moe_intermediate_size=32)
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +54,13 @@ SPOILED = {
     "IA3": configured(peft_type="IA3"),
     "Set max_lora_rank=32": configured(r=32),
     "lora_alpha is 'much'": configured(lora_alpha="much"),
+    "lora_alpha is missing": configured(lora_alpha=None),
     "regular expressions": configured(rank_pattern={"(": 4}),
     r"layers\.2\.mlp\.up_proj, which this model lacks": holding(
         {"base_model.model.model.layers.2.mlp.up_proj.lora_A.weight": torch.ones(4, 64)}
+    ),
+    "routed experts is not supported": holding(  # as peft saved them under transformers 4
+        {"base_model.model.model.layers.0.mlp.experts.3.up_proj.lora_A.weight": torch.ones(4, 64)}
     ),
     r"shape \[4, 65\]": holding({f"{Q}.lora_A.weight": torch.ones(4, 65)}),
     "only one matrix": holding({f"{Q}.lora_B.weight": None}),
@@ -77,6 +83,27 @@ def test_a_bad_adapter_is_refused_by_name(running, tmp_path, message):
         llm.generate([PROMPT] * 2, lora_request=[good.request, LoRARequest("bad", 2, folder)])
     assert worst_error(model, generate(llm, tiny.prompts(5), [good]), [good]) < 1e-3
     assert len(llm._client.core._runner.adapters._packed) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "cause"),
+    [
+        ("deepseek_v3", {}, "routed experts or routers"),
+        ("qwen3_5_moe_text", {}, "a shared expert's gate"),
+        ("gemma4_text", dict(enable_moe_block=True, **EXPERTS), "routers"),
+    ],
+)
+def test_all_linear_beside_experts_is_refused_with_targets_that_work(
+    tmp_path, family, config, cause
+):
+    model = tiny.plain(tmp_path / "model", family, **config)
+    whole = adapter(model, tmp_path / "whole", "all-linear")
+    with model.llm(**CPU) as llm:
+        with pytest.raises(RequestError, match=f"LoRA on {cause}.*merge_and_unload") as refusal:
+            llm.generate(PROMPT, lora_request=whole.request)
+        targets = re.search(r'target_modules=r"(.*)"', str(refusal.value))[1]
+        each = [adapter(model, tmp_path / "advised", targets)]
+        assert worst_error(model, generate(llm, tiny.prompts(5), each), each) < 1e-3
 
 
 def test_a_config_with_a_bom_and_crlf_is_the_same_adapter(running, tmp_path):

@@ -15,13 +15,21 @@ from tokenjet.kernels.launch import cdiv
 from tokenjet.kernels.lora import RANK_UNIT
 from tokenjet.quant.stored import Projection, Share
 from tokenjet.source import ModelSource
-from tokenjet.source.adapter import AdapterSource
+from tokenjet.source.adapter import MERGE_OR_RETRAIN, AdapterSource
 
 Parts = tuple[Projection, ...]  # of one linear layer
 
 _PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _ALIGNED = 64
+# What models have, but do not run as a layer of its own.
+_FIXED = {
+    r"\.experts\b": "routed experts",
+    r"\.(gate|router|router\.proj)$": "routers",
+    r"\.shared_expert_gate$": "a shared expert's gate",
+    r"\.kv_b_proj$": "latent attention's kv_b_proj",
+    r"\.embed_tokens(_per_layer)?$": "the embeddings of a model with inputs for each layer",
+}
 
 
 class Pair(NamedTuple):
@@ -108,11 +116,7 @@ class AdapterLayout:
         for module, matrices in by_module.items():
             name = _in_model(module)
             if name not in self._targets:
-                kinds = sorted({target.rpartition(".")[2] for target in self._targets})
-                raise CheckpointError(
-                    f"{adapter.weights} adapts {module}, which this model lacks or cannot adapt. "
-                    f"Use an adapter that was trained for it, on {', '.join(kinds)}."
-                )
+                raise CheckpointError(f"{adapter.weights} adapts {module}, {self._why_not(name)}")
             if (rank := adapter.rank(module)) > self._max_rank:
                 raise CheckpointError(
                     f"{adapter.weights} gives {module} the rank {rank}, which is more than "
@@ -122,6 +126,13 @@ class AdapterLayout:
             a = _matrix(adapter, module, matrices.get("A"), (rank, target.columns))
             b = _matrix(adapter, module, matrices.get("B"), (target.rows, rank))
             yield name, Pair(a, b * adapter.scale(module))
+
+    def _why_not(self, name: str) -> str:
+        for pattern, what in _FIXED.items():
+            if re.search(pattern, name):
+                return f"but LoRA on {what} is not supported. {MERGE_OR_RETRAIN}"
+        kinds = ", ".join(sorted({target.rpartition(".")[2] for target in self._targets}))
+        return f"which this model lacks. Use an adapter that was trained for it, on {kinds}."
 
     def _is_the_models(self, name: str, stored: StoredTensor) -> bool:
         """With an adapter for the embeddings or the head, peft saves both, as it loaded them."""

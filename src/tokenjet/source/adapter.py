@@ -14,12 +14,16 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Each makes peft compute something other than x · Aᵀ · Bᵀ beside a linear layer.
 _REFUSED = """
-    use_dora modules_to_save lora_bias trainable_token_indices target_parameters layer_replication
+    use_dora modules_to_save lora_bias trainable_token_indices layer_replication
     alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config
 """
 # The others, such as PiSSA and LoftQ, are trained against base weights that they have changed.
 _STARTS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 _MERGE = "Merge the adapter into its model, with peft's merge_and_unload, and serve that."
+MERGE_OR_RETRAIN = (
+    f"{_MERGE} Or train one on attention alone: "
+    r'target_modules=r".*attn\.(?!kv_b)\w*proj\w*".'
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +33,12 @@ class AdapterSource:
 
     def rank(self, module: str) -> int:
         fields, key = self._find(module, "rank_pattern", "r")
-        return fields.integer(key, 8)
+        return fields.integer(key, _default(fields, key))
 
     def scale(self, module: str) -> float:
         (fields, key), rank = self._find(module, "alpha_pattern", "lora_alpha"), self.rank(module)
         divisor = math.sqrt(rank) if self.config.flag("use_rslora") else rank
-        return fields.number(key, 8, zero=True) / divisor
+        return fields.number(key, _default(fields, key), zero=True) / divisor
 
     def _find(self, module: str, exceptions: str, usual: str) -> tuple[Fields, str]:
         """As in peft, the first pattern counts that matches the name's end, from a dot on."""
@@ -45,6 +49,11 @@ class AdapterSource:
         except re.error as error:
             expected = f"keyed by regular expressions ({error})"
             raise self.config.invalid(exceptions, expected) from None
+
+
+def _default(fields: Fields, key: str) -> int | None:
+    """peft takes 8 for a rank or an alpha that is left out, and fails on a null."""
+    return None if key in fields.values else 8
 
 
 def open_adapter(path: str, download_dir: str | None) -> AdapterSource:
@@ -64,6 +73,12 @@ def open_adapter(path: str, download_dir: str | None) -> AdapterSource:
     for key in _REFUSED.split():
         if config.get(key):
             raise config.unsupported(key, _MERGE)
+    if parameters := sorted(config.items("target_parameters", str)):
+        what = (
+            f"target_parameters={parameters}, LoRA on routed experts or routers, which peft adds "
+            'for "all-linear" and for a plain "down_proj",'
+        )
+        raise config.unsupported(what, MERGE_OR_RETRAIN)
     if (start := config.get("init_lora_weights", True)) not in _STARTS:
         raise config.unsupported(f"init_lora_weights={start!r}", _MERGE)
     if not (folder / WEIGHTS).is_file():
