@@ -37,6 +37,16 @@ def test_only_the_shards_that_the_index_names_are_weights(open_config, tmp_path)
     assert source.weight_files() == (tmp_path / "a.safetensors", tmp_path / "b.safetensors")
 
 
+@pytest.mark.parametrize("listed", [True, False])
+def test_an_index_counts_beside_a_single_file_only_if_it_lists_it(open_config, tmp_path, listed):
+    names = ["model.safetensors", "model_mtp.safetensors"]
+    shards = dict(x=names[0] if listed else "stale.safetensors", y=names[1])
+    source = open_config({INDEX: {"weight_map": shards}})
+    for name in names:
+        (tmp_path / name).touch()
+    assert [path.name for path in source.weight_files()] == names[: 1 + listed]
+
+
 @pytest.mark.parametrize("name", ["../a.safetensors", "/a.safetensors", "a.bin"])
 def test_an_index_cannot_name_other_files(open_config, name):
     with pytest.raises(CheckpointError, match="not a safetensors file inside"):

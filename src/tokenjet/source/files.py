@@ -52,12 +52,16 @@ def single_names(folder: Path) -> list[str]:
 
 
 def weight_names(folder: Path, otherwise: str = SINGLE) -> list[str]:
-    """A single file if it is there (transformers prefers it too), else its index's shards."""
+    """A single file comes before an index, as in transformers, unless it is one of its shards.
+
+    Quantizers put an MTP head beside a single file in that way.
+    """
     for name in single_names(folder):
-        if (folder / name).is_file():
+        index = read_fields(path := folder / f"{name}.index.json")
+        if (folder / name).is_file() and name not in index.section("weight_map").values.values():
             return [name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return _shard_names(read_fields(index))
+        if path.is_file():
+            return _shard_names(index)
     return [otherwise]
 
 
