@@ -189,6 +189,22 @@ def test_gemmas_experts_match_stacked_or_under_vllms_names(tmp_path, stacked):
     assert_right(model, 1, 2)
 
 
+def test_mixtrals_experts_match_under_llm_compressors_names(tmp_path):
+    model, stored = compressed(tmp_path, "W4A16", "mixtral", group=32), tiny.read_tensors(tmp_path)
+    for old, new in dict(w1="gate_proj", w3="up_proj", w2="down_proj").items():
+        stored = {name.replace(old, new): tensor for name, tensor in stored.items()}
+    tiny.write_tensors(tmp_path, stored)
+    assert_right(model, 1)
+
+
+def test_gpt_oss_with_its_experts_one_by_one_is_refused_by_name(tmp_path):
+    model, stored = tiny.plain(tmp_path, "gpt_oss"), tiny.read_tensors(tmp_path)
+    apart = {name.replace(".experts.", ".experts.0."): tensor for name, tensor in stored.items()}
+    tiny.write_tensors(tmp_path, apart)
+    with pytest.raises(CheckpointError, match="experts must be stacked, in MXFP4"):
+        load_decoder(model)
+
+
 def test_ranks_may_split_a_group_of_attention(tmp_path):
     assert_right(awq(tmp_path, **SIZES), 4)
 

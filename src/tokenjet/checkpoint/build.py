@@ -243,7 +243,15 @@ def _expert_parts(
     loader: Loader, experts: str, spec: MoESpec
 ) -> tuple[list[Projection], list[Projection]]:
     """The gates and ups of the routed experts, and their downs."""
-    names = [f"{experts}.0.{part}" for part in spec.parts]
+    if spec.interleaved and not _has(loader, f"{experts}.gate_up_proj", "", "_blocks"):
+        raise CheckpointError(
+            f"The checkpoint has no {experts}.gate_up_proj. This family's experts must be stacked, "
+            "in MXFP4 or unquantized, and not in another format. Use the model as it was published."
+        )
+    # llm-compressor gives the usual names even to Mixtral's, which has its own.
+    usual = _has(loader, f"{experts}.0.gate_proj", ".weight", ".weight_packed", ".qweight")
+    parts = ("gate_proj", "up_proj", "down_proj") if usual else spec.parts
+    names = [f"{experts}.0.{part}" for part in parts]
     gate, _, down = _gated_parts(loader, names, spec.inner_size, _EXPERTS_ALIGNED)
     if spec.interleaved or f"{experts}.gate_up_proj" in loader:
         stack = partial(replace, stacked=spec.count, interleaved=spec.interleaved)
@@ -251,9 +259,13 @@ def _expert_parts(
         return [ups], [stack(down, name=f"{experts}.down_proj")]
     each = [f"{experts}.{expert}" for expert in range(spec.count)]
     return (
-        [replace(gate, name=f"{one}.{part}") for one in each for part in spec.parts[:2]],
-        [replace(down, name=f"{one}.{spec.parts[2]}") for one in each],
+        [replace(gate, name=f"{one}.{part}") for one in each for part in parts[:2]],
+        [replace(down, name=f"{one}.{parts[2]}") for one in each],
     )
+
+
+def _has(loader: Loader, name: str, *endings: str) -> bool:
+    return any(name + ending in loader for ending in endings)
 
 
 def _shared_parts(
