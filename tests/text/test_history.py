@@ -135,15 +135,50 @@ def test_a_tool_gets_the_parameters_that_its_template_goes_through(prepare):
     assert prompt == "get{}(user: Hi)"
 
 
-@pytest.mark.parametrize("result", ["1", ""])
-def test_text_beside_a_call_moves_only_if_it_would_follow_the_result(prepare, result):
-    call, shown = "{% for c in m.tool_calls %}{{ c.function.name }}", "{{ m.content }}"
-    call += "={{ messages[-1].content }}{% endfor %}"
-    messages = [*HI, CALLED[1] | {"tool_calls": CALLS[:1]}, CALLED[-1] | {"content": result}]
-    for body, gap in ((call + shown, ")("), (shown + call, "")):
-        template = "{% for m in messages[:-1] %}(" + body + "){% endfor %}"
-        prompt = prepare(template, messages, parser="gemma4").prompt
-        assert prompt == f"(Hi)(Looking.{gap}call_a={result})"
+# As Gemma 4's do, it puts the text beside a call after the result, and ends the turn there. The
+# earlier ones show reasoning only beside a call.
+TEXT_LAST = """\
+{% for m in messages if m.role != "tool" %}
+{{- m.reasoning_content if m.tool_calls or any_thought }}
+{%- for c in m.tool_calls %}{{ c.function.name }}=
+{%- for r in messages if r.tool_call_id == c.id %}{{ r.content }};{% endfor %}{% endfor %}
+{{- m.content + "|" if m.content }}
+{%- endfor %}"""
+
+
+def calling(id_, content, result="1", **more):
+    call = {"id": id_, "function": {"name": id_, "arguments": {}}}
+    answer = {"role": "tool", "tool_call_id": id_, "content": result}
+    return [{"role": "assistant", "content": content, "tool_calls": [call], **more}, answer]
+
+
+@pytest.mark.parametrize(
+    ("history", "any_thought", "expected"),
+    [
+        (calling("a", "So"), False, "Hi|So|a=1;"),
+        (calling("a", "So", result=""), False, "Hi|So|a=;"),
+        (calling("a", "\n"), False, "Hi|a=1;"),
+        (calling("a", "So") + calling("b", "And"), False, "Hi|a=1;So|And|b=1;"),
+        (calling("a", "So", reasoning="Hm "), True, "Hi|Hm So|a=1;"),
+        (calling("a", "So", reasoning="Hm "), False, "Hi|So|Hm a=1;"),
+    ],
+)
+def test_text_that_would_end_the_answers_turn_moves_before_its_call(
+    prepare, history, any_thought, expected
+):
+    variables = {"any_thought": any_thought}
+    assert prepare(TEXT_LAST, HI + history, chat_template_kwargs=variables).prompt == expected
+
+
+@pytest.mark.parametrize(("rest", "generates"), [([], False), (HI, True), (calling("b", ""), True)])
+def test_any_other_text_beside_a_call_stays_where_transformers_puts_it(
+    prepare, text_model, rest, generates
+):
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained(text_model("qwen").tokenizer.folder)
+    messages, request = HI + calling("a", "So") + rest, {"add_generation_prompt": generates}
+    expected = theirs.apply_chat_template(messages, chat_template=TEXT_LAST, **request)
+    assert prepare(TEXT_LAST, messages, **request).prompt_token_ids == expected["input_ids"]
 
 
 def test_a_later_mistral_gets_calls_as_text_in_its_own_form(prepare):

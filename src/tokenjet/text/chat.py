@@ -224,7 +224,8 @@ class ChatFormat:
         def render(chat: Chat) -> str:
             return self.template.fill(chat.messages, chat.tools, variables, continued)
 
-        return quoter.encode(harmony.finish(render(fit(chat, render, self._dialect.tool_text))))
+        chat = fit(chat, render, self._dialect.tool_text, bool(variables["add_generation_prompt"]))
+        return quoter.encode(harmony.finish(render(chat)))
 
 
 def _content(structured: StructuredOutputsParams | None) -> str:

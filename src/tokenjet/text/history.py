@@ -2,12 +2,13 @@
 
 Templates skip what they have no branch for. So the chat is first rendered with a tracer on each
 part. While a part is missing, or the template refuses the calls, the chat is put in a plainer
-form. A chat that the template shows in full and in order is left exactly as it is.
+form. A chat that the template shows in full, with a turn for the answer, is left exactly as it is.
 """
 
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tokenjet.core.errors import RequestError
@@ -29,11 +30,12 @@ Render = Callable[[Chat], str]
 _TOOLS, _CALL, _PREAMBLE, _REFUSED = "a tool", "a tool call", "text beside a call", "refused"
 _SYSTEM, _RESULT = "a system message", "a tool's result"
 _SPEAKER, _EMPTY_RESULT = "a user's name", "an empty result"
+_BLANK, _OPEN_TURN = "space beside a call", "the turn for the answer"
 _RESULT_ROLES = ("tool", "function", "ipython")
 
 
-def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
-    """`form` writes tools as text. It is None for a model that has no such form."""
+def fit(chat: Chat, render: Render, form: ToolText | None, generates: bool) -> Chat:
+    """`form` writes tools as text, if the model has such a form. `generates` asks for an answer."""
     repairs: list[tuple[set[str], Callable[[Chat], Chat]]] = [
         ({_SPEAKER}, lambda chat: replace(chat, messages=_names_as_text(chat.messages))),
         ({_REFUSED}, _as_objects),
@@ -41,12 +43,13 @@ def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
         ({_REFUSED}, _systems_in_place),
         ({_REFUSED}, _turns_alternate),
         ({_PREAMBLE}, _preambles_apart),
+        ({_OPEN_TURN}, lambda chat: _last_preamble_apart(chat, render)),
     ]
     if form is not None:
         if form.native:
             repairs.insert(1, ({_CALL, _REFUSED}, lambda chat: _calls_as_text(chat, form, ())))
         repairs += [
-            ({_CALL, _RESULT, _PREAMBLE, _REFUSED}, lambda chat: _calls_as_text(chat, form)),
+            ({_CALL, _RESULT, _PREAMBLE, _OPEN_TURN, _REFUSED}, partial(_calls_as_text, form=form)),
             ({_TOOLS}, lambda chat: _tools_as_text(chat, form)),
         ]
     repairs += [({_SYSTEM}, _one_system_message), ({_SYSTEM}, _system_as_user)]
@@ -55,7 +58,7 @@ def fit(chat: Chat, render: Render, form: ToolText | None) -> Chat:
 
     def lacks(chat: Chat) -> set[str]:
         try:
-            return _missing_parts(chat, render)
+            return _missing_parts(chat, render) - (set() if generates else {_OPEN_TURN})
         except TemplateRefusedError as error:
             refusals.append(error)
             return {_REFUSED}
@@ -100,18 +103,18 @@ def _missing_parts(chat: Chat, render: Render) -> set[str]:
             message["content"] = traced(message["content"], _part(message))
         elif message["role"] in _RESULT_ROLES:
             message["content"] = traced(message["content"], _EMPTY_RESULT)
+        elif message["content"] and "tool_calls" in message:
+            message["content"] = traced(message["content"], _BLANK)
         if "tool_calls" in message:
             message["tool_calls"] = [named(call, _CALL) for call in message["tool_calls"]]
+    last = len(parts) - 1
     prompt = render(Chat(messages, [named(tool, _TOOLS) for tool in chat.tools]))
     seen = dict.fromkeys(map(int, re.findall(rf"{mark}(\d{{8}})", prompt)))
     missing = {part for index, part in enumerate(parts) if index not in seen}
-    last_result = -1
-    for index in seen:
-        if parts[index] in (_RESULT, _EMPTY_RESULT):
-            last_result = index
-        elif parts[index] == _PREAMBLE and index < last_result:
-            missing.add(_PREAMBLE)  # Gemma 4's takes it for the answer, and ends the turn
-    return missing - {_EMPTY_RESULT}
+    ends_in_result = messages[-1]["role"] in _RESULT_ROLES and last in seen
+    if ends_in_result and parts[next(reversed(seen))] in (_PREAMBLE, _BLANK):
+        missing.add(_OPEN_TURN)  # Gemma 4's takes that text for the answer, and ends the turn
+    return missing - {_EMPTY_RESULT, _BLANK}
 
 
 def _part(message: Message) -> str:
@@ -209,6 +212,23 @@ def _preambles_apart(chat: Chat) -> Chat:
             message = _without(message, *REASONING_KEYS) | {"content": ""}
         messages.append(message)
     return replace(chat, messages=messages)
+
+
+def _last_preamble_apart(chat: Chat, render: Render) -> Chat:
+    """Its reasoning goes with it, unless the template shows reasoning only beside a call."""
+    place = max(index for index, message in enumerate(chat.messages) if "tool_calls" in message)
+    message = chat.messages[place]
+    text, call = _without(message, "tool_calls"), message | {"content": ""}
+
+    def having(*messages: Message) -> Chat:
+        return Chat([*chat.messages[:place], *messages, *chat.messages[place + 1 :]], chat.tools)
+
+    if not text["content"].strip():
+        return having(call)
+    with_text = having(text, _without(call, *REASONING_KEYS))
+    with_call = having(_without(text, *REASONING_KEYS), call)
+    thought = message.get("reasoning_content", "")
+    return max(with_text, with_call, key=lambda each: thought and render(each).count(thought))
 
 
 def _calls_as_text(
