@@ -59,6 +59,16 @@ def test_thinking_text_and_calls_are_blocks_in_order(client, server):
     ]
 
 
+def test_thinking_ends_at_its_budget(client):
+    def thinking(budget):
+        script = say("<think>", *"x" * 9, "</think>", "Hi")
+        given = {"type": "enabled", "budget_tokens": budget}
+        fields = dict(model="toy", messages=user(script), thinking=given, max_tokens=40)
+        return client.messages.create(**fields).content[0].thinking
+
+    assert [thinking(budget) for budget in (4, 9, 39)] == ["x" * 4, "x" * 9, "x" * 9]
+
+
 def test_without_thinking_the_first_block_is_the_text(client):
     assert both_ways(client, say("Hi")).content[0].type == "text"
     assert {block.type for block in both_ways(client, say(THINKS, "Hi")).content} == {"text"}
@@ -162,6 +172,7 @@ def test_a_prompt_past_the_context_is_counted_and_refused_in_words_that_clients_
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "does not provide"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "tool_choice.name must be"),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens is"),
         ({"max_tokens": 0}, "max_tokens must be"),
     ],
 )

@@ -109,6 +109,7 @@ class ChatFormat:
         tool_choice: Any = None,
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
+        thinking_budget: int | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -132,15 +133,20 @@ class ChatFormat:
         encoded = self._encode(Chat(history, choice.offered), variables, continue_final_message)
         prompt, token_ids = encoded.text, encoded.token_ids
 
-        opening = Opening(prompt, history[-1]["content"] if continue_final_message else None)
+        if thinking_budget and params.max_tokens and thinking_budget >= params.max_tokens - 1:
+            thinking_budget = None  # no answer could follow it, so spare each token its mask
+        continued = history[-1]["content"] if continue_final_message else None
+        opening = Opening(prompt, continued, thinking_budget)
         # A model that never learnt tools would not know when to stop calling.
         form = self._dialect.tool_text
         learnt = self.template.mentions("tools") or bool(form and form.native)
         several = parallel_tool_calls and not choice.named and learnt
         structured, arguments = params.structured_outputs, {}
-        if structured is not None or choice.required or choice.binds:
+        binds = structured is not None or choice.required or choice.binds
+        if binds or thinking_budget:
             content = None if choice.required else _content(structured)
-            arguments = choice.argument_expressions()
+            free = dict.fromkeys(choice.parameters(), lark.ANY_TEXT)
+            arguments = choice.argument_expressions() if binds else free
             if grammar := self._dialect.grammar(opening, content, arguments, several):
                 structured = StructuredOutputsParams(grammar=grammar)
                 params = replace(params, structured_outputs=structured)

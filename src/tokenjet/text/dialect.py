@@ -17,6 +17,7 @@ class Opening:
 
     prompt: str
     continued: str | None  # the content of the last message, if the model goes on with it
+    thinking_budget: int | None = None  # the most tokens of reasoning that may follow
 
 
 class Dialect(ABC):
@@ -39,7 +40,8 @@ class Dialect(ABC):
         """Any reasoning, and then either `content` or calls of the tools in `arguments`.
 
         Both hold Lark expressions. None means that `content` needs nothing around it. If
-        `content` is `lark.ANY_TEXT`, the model writes freely until it begins a call.
+        `content` is `lark.ANY_TEXT`, the model writes freely until it begins a call. If the
+        `arguments` are too, the grammar is there only for the opening's `thinking_budget`.
         """
 
     @abstractmethod

@@ -95,7 +95,8 @@ class Harmony(Dialect):
             choices.append(f'"final" (" " {constrain} "json")? {message} {content}')
         return (
             f"start: thought? {channel} answer\n"
-            f'thought: {channel} "analysis" {message} {lark.ANY_TEXT} {end} {start} "assistant"\n'
+            f'thought: {channel} "analysis" {message} words {end} {start} "assistant"\n'
+            f"words{lark.at_most(opening.thinking_budget)}: {lark.ANY_TEXT}\n"
             f"answer: {' | '.join(choices)}"
         )
 

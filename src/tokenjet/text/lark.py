@@ -32,6 +32,11 @@ def text_without(*parts: str) -> str:
     return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, parts))}) {ANY_TEXT})"
 
 
+def at_most(tokens: int | None) -> str:
+    """After the name of a rule that is one terminal, this cuts it off at so many tokens."""
+    return "" if tokens is None else f"[max_tokens={tokens}]"
+
+
 def json_value(schema: Any, param: str = _PARAM, *, lenient: bool = False) -> str:
     """JSON that fits `schema`. If `lenient`, keywords that cannot be enforced are ignored."""
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}

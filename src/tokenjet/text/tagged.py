@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from tokenjet.core.errors import RequestError
 from tokenjet.text import lark
 from tokenjet.text.dialect import Dialect, Opening
 from tokenjet.text.messages import Message, Tool
@@ -86,24 +87,33 @@ class Tagged(Dialect):
     def grammar(
         self, opening: Opening, content: str | None, arguments: Mapping[str, str], several: bool
     ) -> str | None:
-        state = self._reasoning_state(opening)
-        if state == "over" and not arguments:
+        state, budget = self._reasoning_state(opening), opening.thinking_budget
+        free = budget is not None and {content, *arguments.values()} == {lark.ANY_TEXT}
+        if state == "over" and (free or not arguments):
             return None
-        if content == lark.ANY_TEXT and arguments:
+        if free:
+            rules = [self._free_answer()]
+        elif content == lark.ANY_TEXT and arguments:
             rules = [self._tool_format.prose_grammar(arguments)]
         else:
             choices = " | ".join(filter(None, (content, "calls" if arguments else None)))
             rules = [f"answer: {choices}"]
-        if arguments:
+        if arguments and not free:
             rules.append(self._tool_format.grammar(arguments, several))
         if state == "over":
             return "\n".join(["start: answer", *rules])
 
         opener, closer = map(self._tags.in_grammar, self._think_tags)
+        if budget is not None and not all(map(self._tags.is_token, self._think_tags)):
+            raise RequestError(
+                f"A budget for reasoning cannot be kept, as {self._think_tags[1]} is not one token "
+                "of this model. Leave the budget out, and bound the whole answer with max_tokens.",
+                "thinking_budget",
+            )
         if not self._tags.is_token(self._think_tags[1]):
             rules.append(f"thought[lazy]: {lark.ANY_TEXT} {closer}")
         else:  # the reader may take the tag's spelling for the tag, so rule that out
-            rules.append(f"thought: THOUGHT {closer}")
+            rules.append(f"thought: words {closer}\nwords{lark.at_most(budget)}: THOUGHT")
             rules.append(f"THOUGHT: {lark.text_without(self._think_tags[1])}")
         lead, reasoning = self._tool_format.lead, r"thought /\n{1,2}/?"
         reasoning = reasoning if state == "begun" else f"({lead} {opener} {reasoning})?"
@@ -114,6 +124,12 @@ class Tagged(Dialect):
 
     def new_call_id(self) -> str:
         return self._tool_format.new_call_id()
+
+    def _free_answer(self) -> str:
+        """The rule `answer`: any text and any calls, but no further reasoning."""
+        names = (*self._tool_format.tag_names, *self._tool_format.end_names)
+        tags = " | ".join(self._tags.in_grammar(tag) for tag in names if self._tags.is_token(tag))
+        return f"answer: {lark.ANY_TEXT}" + f" (({tags}) {lark.ANY_TEXT})*" * bool(tags)
 
     def _reasoning_state(self, opening: Opening) -> Literal["ahead", "begun", "over"]:
         """Some templates write the opening tag themselves, and both tags to turn reasoning off."""

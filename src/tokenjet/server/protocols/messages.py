@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -76,6 +76,7 @@ class ToolChoice(Struct):
 
 class Thinking(Struct):
     type: str
+    budget_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
 
 
 class Format(Struct):
@@ -125,6 +126,9 @@ class MessagesBody(PartsBody):
             "tools": _tools(self.tools or []),
             "tool_choice": forms.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "thinking_budget": self.thinking.budget_tokens
+            if self.thinking and self.thinks
+            else None,
             "continue_final_message": bool(last.get("content")) and "tool_calls" not in last,
             "chat_template_kwargs": {"enable_thinking": self.thinks} | variables,
         }
@@ -194,7 +198,7 @@ class Messages(PartsProtocol[MessagesBody]):
             required(body.tool_choice.name, "tool_choice.name")
         shape = (body.output_config or OutputConfig()).format or body.output_format
         names = {"prompt": "messages", "structured_outputs": "output_config" if shape else "tools"}
-        sampling = {}
+        names["thinking_budget"], sampling = "thinking.budget_tokens", {}
         if body.stop_sequences:
             sampling["stop"], names["stop"] = body.stop_sequences, "stop_sequences"
         constraint = {"json": shape.schema} if shape else None
