@@ -69,6 +69,13 @@ def test_thinking_ends_at_its_budget(client):
     assert [thinking(budget) for budget in (4, 9, 39)] == ["x" * 4, "x" * 9, "x" * 9]
 
 
+def test_a_tools_examples_reach_the_model(client):
+    tool = WEATHER | {"input_examples": [{"city": "Lima"}]}
+    assert (
+        both_ways(client, say("No") + after("Lima", "Yes"), tools=[tool]).content[0].text == "Yes"
+    )
+
+
 def test_without_thinking_the_first_block_is_the_text(client):
     assert both_ways(client, say("Hi")).content[0].type == "text"
     assert {block.type for block in both_ways(client, say(THINKS, "Hi")).content} == {"text"}
@@ -173,6 +180,10 @@ def test_a_prompt_past_the_context_is_counted_and_refused_in_words_that_clients_
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "tool_choice.name must be"),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
         ({"thinking": {"type": "enabled", "budget_tokens": 0}}, "thinking.budget_tokens is"),
+        ({"thread": {"type": "continue", "previous_message_id": "a"}}, "thread is not supported"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
+        ({"output_config": {"task_budget": {"total": 9}}}, "task_budget is not supported"),
+        ({"context_management": {"edits": [{"type": "clear"}]}}, "'clear' context management"),
         ({"max_tokens": 0}, "max_tokens must be"),
     ],
 )

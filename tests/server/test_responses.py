@@ -73,6 +73,43 @@ def test_custom_and_namespaced_tools_come_back_in_their_own_shape(server):
     assert both_ways(server, input=script, tools=tools, tool_choice=choice)["output"][0]["input"]
 
 
+def custom(syntax, definition):
+    shape = {"type": "grammar", "syntax": syntax, "definition": definition}
+    return [{"type": "custom", "name": "patch", "format": shape}]
+
+
+def test_a_custom_tools_regex_is_enforced(server):
+    script = say("<tool_call>", '\n{"name": "patch", "arguments": {"input": "', "z", '"}}')
+    reply = server.post(RESPONSES, input=script, tools=custom("regex", "a|b"), max_output_tokens=60)
+    assert reply["output"][0]["input"] in ("a", "b")
+
+
+@pytest.mark.parametrize(("text", "status"), [('+"é"\n+\n', "completed"), ("+a\nb", "incomplete")])
+def test_a_custom_call_is_complete_only_if_it_fits_its_grammar(server, text, status):
+    tools = custom("lark", 'start: line+\nline: "+" /.*/ LF\n%import common.LF')
+    (made,) = both_ways(server, input=say(call("patch", input=text)), tools=tools)["output"]
+    assert (made["input"], made["status"]) == (text, status)
+
+
+@pytest.mark.parametrize("tools", [custom("lark", "start: lost"), custom("regex", "(")])
+def test_a_custom_tools_broken_grammar_is_refused(server, tools):
+    status, error = server.refusal(RESPONSES, {"input": "Hi", "tools": tools})
+    assert status == 400 and "cannot be enforced" in error["message"]
+
+
+def test_verbosity_reaches_the_model(server):
+    script = say("Well, so.") + after("answers brief", "So.")
+    for verbosity, expected in (("low", "So."), ("medium", "Well, so.")):
+        reply = server.post(RESPONSES, input=script, text={"verbosity": verbosity})
+        assert reply["output"][0]["content"][0]["text"] == expected
+
+
+@pytest.mark.parametrize("name", ["context_management", "moderation"])
+def test_a_providers_service_is_refused(server, name):
+    status, error = server.refusal(RESPONSES, {"input": "Hi", name: [{"type": "any"}]})
+    assert (status, error["param"]) == (400, name)
+
+
 def test_items_make_the_prompt_that_a_chat_would(server):
     items = [
         {"role": "developer", "content": [{"type": "input_text", "text": "Be kind."}]},

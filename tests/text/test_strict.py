@@ -140,9 +140,10 @@ def test_an_untagged_call_that_fits_is_a_call_and_any_other_is_content(models, p
         '{"rows":   [{"b": 1, "on": true}],\n\n"level" : 2}',
         '{"text": "\\u5317\\ud83d\\ude42\\/\x7f", "level": 1}',
         '{"small": 0.00000001, "level": 1}',
+        '{"small": 1.0, "level": 2.0}',
     ],
 )
-def test_order_spaces_and_escapes_do_not_matter(models, arguments):
+def test_order_spaces_escapes_and_a_zero_fraction_do_not_matter(models, arguments):
     small = {"small": {"type": "number", "minimum": 0, "maximum": 1}}
     model, schema = models("hermes"), NESTED | {"properties": NESTED["properties"] | small}
     answer = read(model, model.turn(tools=tools(schema)), COMMON.replace("JSON", arguments))
@@ -164,6 +165,12 @@ def test_whatever_the_grammar_enforced_passes_the_check(models, parser):
             tokens = model.draw(forced.params.structured_outputs, rng, liked)
             calls = joined(free, tokens, "stop").tool_calls
             assert calls and all(call.complete for call in calls)
+
+
+@pytest.mark.parametrize("parser", ["llama3_json", "pythonic"])
+def test_prose_keeps_a_python_tag_that_is_text(models, parser):
+    model, text = models(parser), "Write <|python_tag|> first."
+    assert model.parse(model.turn(tools=tools(strict=False)), text) == (text, "", [])
 
 
 def test_a_strict_tool_that_is_not_allowed_is_not_called(models):

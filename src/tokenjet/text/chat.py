@@ -20,7 +20,7 @@ from tokenjet.text.history import Chat, fit
 from tokenjet.text.keyword_calls import Gemma4, Pythonic
 from tokenjet.text.messages import normalize_messages, normalize_tools
 from tokenjet.text.parser import OutputParser
-from tokenjet.text.strict import compile_schemas
+from tokenjet.text.strict import compile_inputs, compile_schemas
 from tokenjet.text.tagged import Tagged
 from tokenjet.text.template import ChatTemplate, TemplateRefusedError, check_variables
 from tokenjet.text.tokenizer import Tokenizer
@@ -99,6 +99,7 @@ class ChatFormat:
             tokenizer, self.template, tool_call_parser, reasoning_parser
         )
         self._compile_schemas = lru_cache(_CACHED_TOOL_SETS)(compile_schemas)
+        self._compile_inputs = lru_cache(_CACHED_TOOL_SETS)(compile_inputs)
 
     def prepare(
         self,
@@ -108,13 +109,17 @@ class ChatFormat:
         tools: Any = None,
         tool_choice: Any = None,
         parallel_tool_calls: bool = True,
+        input_grammars: Mapping[str, str] | None = None,
         reasoning_effort: str | None = None,
         thinking_budget: int | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> ChatTurn:
-        """Take the fields of OpenAI's request as JSON gives them. A bad one is a `RequestError`."""
+        """Take the fields of OpenAI's request as JSON gives them. A bad one is a `RequestError`.
+
+        `input_grammars` has, by a tool's name, the Lark grammar that its argument `input` must fit.
+        """
         choice = ToolChoice.read(tool_choice, normalize_tools(tools))
         if choice.required and continue_final_message:
             raise RequestError(
@@ -152,6 +157,9 @@ class ChatFormat:
                 params = replace(params, structured_outputs=structured)
         # Where a call is required, the grammar leaves no other text in which to find one.
         strict = tuple((n, arguments.get(n)) for n in choice.strict_names if not choice.required)
+        checks = self._compile_schemas(strict) if strict else {}
+        if input_grammars:
+            checks = {**checks, **self._compile_inputs(tuple(input_grammars.items()))}
         if self._dialect.end_token_ids and not params.ignore_eos:
             ends = (*params.stop_token_ids, *self._dialect.end_token_ids)
             params = replace(params, stop_token_ids=ends)
@@ -163,7 +171,7 @@ class ChatFormat:
             token_ids,
             opening,
             choice.parameters(),
-            self._compile_schemas(strict) if strict else {},
+            checks,
             parallel_tool_calls,
         )
         return ChatTurn(prompt, token_ids, params, parser)

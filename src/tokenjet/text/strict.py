@@ -1,11 +1,13 @@
-"""Whether a finished call's arguments fit a strict tool's schema.
+"""Whether a finished call's arguments fit a strict tool's schema, or a custom tool's grammar.
 
 Under `auto` the grammar lets prose through, and the readers find calls in prose too. llguidance
 judges those, so that a schema means the same here as in a mask.
 """
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from time import thread_time
 from typing import Any
@@ -13,9 +15,13 @@ from typing import Any
 from tokenjet.text import lark
 from tokenjet.text.deep_stack import on_deep_stack
 from tokenjet.text.stream import Checks
+from tokenjet.text.tokenizer import check_unicode
 
 # Checks run beside other clients' streams, so an answer's get this much of the CPU in all.
 _FIRST_SECONDS, _SECONDS_PER_CHAR = 0.05, 2e-5
+_ZERO_FRACTION = re.compile(
+    r"\.0+$"
+)  # JSON Schema takes 2.0 for an integer, and llguidance does not
 
 
 class _Number(str):
@@ -56,7 +62,25 @@ class _Schema:
             return "{" + ",".join(f"{lark.literal(k)}:{self._tidy(value[k])}" for k in keys) + "}"
         if isinstance(value, list):
             return "[" + ",".join(map(self._tidy, value)) + "]"
-        return value if isinstance(value, _Number) else lark.literal(value)
+        return _ZERO_FRACTION.sub("", value) if isinstance(value, _Number) else lark.literal(value)
+
+
+class _InputGrammar:
+    """For the argument `input`. A mask cannot hold text to a grammar through JSON's escapes."""
+
+    def __init__(self, grammar: str, vocabulary: Any) -> None:
+        import llguidance
+
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+        if self._matcher.is_error():
+            raise lark.refusal(self._matcher.get_error(), "tools")
+
+    def fits(self, arguments: str, deadline: float) -> bool:
+        with suppress(ValueError, RecursionError):
+            match json.loads(arguments):
+                case {"input": str(text)}:
+                    return _matches(self._matcher, text, deadline)
+        return False
 
 
 def _matches(original: Any, text: str, deadline: float) -> bool:
@@ -65,7 +89,7 @@ def _matches(original: Any, text: str, deadline: float) -> bool:
     return fed and matcher.is_accepting()
 
 
-Schemas = Mapping[str, _Schema | None]
+Schemas = Mapping[str, _Schema | _InputGrammar | None]
 
 
 def compile_schemas(tools: tuple[tuple[str, str | None], ...]) -> Schemas:
@@ -80,11 +104,25 @@ def compile_schemas(tools: tuple[tuple[str, str | None], ...]) -> Schemas:
     return on_deep_stack(compile_each, "".join(rule or "" for _, rule in tools), "tools")
 
 
+def compile_inputs(tools: tuple[tuple[str, str], ...]) -> Schemas:
+    """From each name and the Lark grammar of its input. This is slow."""
+    import llguidance
+
+    vocabulary = llguidance.LLTokenizer("byte")
+
+    def compile_each(whole: str) -> Schemas:
+        check_unicode(whole, "tools")
+        from_lark = llguidance.LLMatcher.grammar_from_lark
+        return {name: _InputGrammar(from_lark(text), vocabulary) for name, text in tools}
+
+    return on_deep_stack(compile_each, "\n".join(text for _, text in tools), "tools")
+
+
 def checks_for_answer(schemas: Schemas) -> Checks:
     """A call that there is no time left to check does not fit."""
     seconds = _FIRST_SECONDS
 
-    def check(schema: _Schema | None, arguments: str) -> bool:
+    def check(schema: _Schema | _InputGrammar | None, arguments: str) -> bool:
         nonlocal seconds
         deadline = thread_time() + seconds + _SECONDS_PER_CHAR * len(arguments)
         fits = schema is not None and schema.fits(arguments, deadline)

@@ -181,8 +181,11 @@ class Llama3(ToolFormat):
                 yield from read_closer(cursor, "</function>")
             else:
                 answer.content(opener + (yield from cursor.skip()))
-        elif not (yield from read_calls(cursor, answer)):
-            yield from read_python_calls(cursor, answer, tools)
+        elif not (
+            (yield from read_calls(cursor, answer))
+            or (yield from read_python_calls(cursor, answer, tools))
+        ):
+            answer.content(opener + (yield from cursor.skip()))
 
     def _read_untagged(self, cursor: Cursor, answer: AnswerWriter, tools: Tools) -> Reading[bool]:
         if (yield from read_calls(cursor, answer, tools, name_suffices=True)):

@@ -65,7 +65,13 @@ class Tool(Struct):
     name: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
     strict: bool | None = None
+
+    @property
+    def about(self) -> str:
+        examples = (msgspec.json.encode(each).decode() for each in self.input_examples or ())
+        return paragraphs([self.description, *(f"Example input: {each}" for each in examples)])
 
 
 class ToolChoice(Struct):
@@ -87,6 +93,15 @@ class Format(Struct):
 class OutputConfig(Struct):
     effort: str | None = None
     format: Format | None = None
+    task_budget: Any = None
+
+
+class Typed(Struct):
+    type: str
+
+
+class ContextManagement(Struct):
+    edits: list[Typed] | None = None
 
 
 class MessagesBody(PartsBody):
@@ -99,6 +114,8 @@ class MessagesBody(PartsBody):
     output_config: OutputConfig | None = None
     output_format: Format | None = None  # where the beta had it
     mcp_servers: list[Any] | None = None
+    context_management: ContextManagement | None = None
+    thread: Typed | None = None
 
     @property
     def thinks(self) -> bool:
@@ -107,9 +124,7 @@ class MessagesBody(PartsBody):
     def chat(self) -> Json:
         if not self.messages:
             raise RequestError("messages must be a non-empty list.", "messages")
-        if self.mcp_servers:
-            message = "mcp_servers is not supported. Connect to them in the client, and use tools."
-            raise RequestError(message, "mcp_servers")
+        self._refuse_unsupported()
         conversation = Conversation()
         for index, block in enumerate(_blocks(self.system)):
             _add(conversation, "system", block, f"system[{index}]")
@@ -132,6 +147,25 @@ class MessagesBody(PartsBody):
             "continue_final_message": bool(last.get("content")) and "tool_calls" not in last,
             "chat_template_kwargs": {"enable_thinking": self.thinks} | variables,
         }
+
+    def _refuse_unsupported(self) -> None:
+        budget = self.output_config and self.output_config.task_budget
+        continues = self.thread and self.thread.type != "create"
+        for name, asked, remedy in (
+            ("mcp_servers", self.mcp_servers, "Connect to them in the client, and use tools."),
+            ("output_config.task_budget", budget, "Use max_tokens."),
+            ("thread", continues, "Send the whole conversation in messages."),
+        ):
+            if asked:
+                raise RequestError(f"{name} is not supported. {remedy}", name)
+        for edit in (self.context_management or ContextManagement()).edits or ():
+            # The template decides which reasoning is shown. Claude Code knows the error's words.
+            if not edit.type.startswith("clear_thinking"):
+                raise RequestError(
+                    f"tokenjet does not support the {edit.type[:40]!r} context management "
+                    "strategy. Shorten the conversation in the client.",
+                    "context_management",
+                )
 
 
 def _blocks(content: str | list[Block] | None) -> list[Block]:
@@ -167,7 +201,7 @@ def _tools(given: list[Tool]) -> list[Json]:
     tools = [
         function_tool(
             required(tool.name, f"tools[{index}].name"),
-            tool.description,
+            tool.about,
             tool.input_schema,
             tool.strict,
         )

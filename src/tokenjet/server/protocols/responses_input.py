@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.json import encode
 
 from tokenjet.core.errors import RequestError
 from tokenjet.server.protocols.base import Json
@@ -21,6 +20,8 @@ from tokenjet.server.protocols.parts import (
 )
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+# No open model has a setting for it, and Codex asks for "low" under some names of models.
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 class Content(Struct, omit_defaults=True):
@@ -29,14 +30,27 @@ class Content(Struct, omit_defaults=True):
     refusal: str | None = None
 
 
+class InputFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
 class Tool(Struct, omit_defaults=True):
     type: str
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: dict[str, Any] | None = None  # of a custom tool's input
+    format: InputFormat | None = None  # of a custom tool
     tools: "list[Tool] | None" = None  # in a namespace
+
+    def grammar(self, syntax: str) -> str | None:
+        if not self.format or self.format.type == "text":
+            return None
+        if required(self.format.syntax, "tools[].format.syntax") != syntax:
+            return None
+        return required(self.format.definition, "tools[].format.definition")
 
 
 class Item(Struct, omit_defaults=True):
@@ -69,6 +83,7 @@ class Format(Struct, omit_defaults=True):
 
 class Text(Struct, omit_defaults=True):
     format: Format | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class Reasoning(Struct):
@@ -123,9 +138,12 @@ class ResponsesBody(PartsBody):
         if not self.items:
             raise RequestError("input must be a string or a non-empty list of items.", "input")
         effort = (self.reasoning or Reasoning()).effort
+        offered, length = self.offered(), _VERBOSITY.get((self.text or Text()).verbosity or "")
+        grammars = {name: found.tool.grammar("lark") for name, found in offered.items()}
         return {
-            "messages": read_items(self.items, self.instructions),
-            "tools": [_function(name, *found) for name, found in self.offered().items()],
+            "messages": read_items(self.items, paragraphs([self.instructions, length])),
+            "tools": [_function(name, *found) for name, found in offered.items()],
+            "input_grammars": {name: text for name, text in grammars.items() if text},
             "tool_choice": _tool_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "chat_template_kwargs": reasoning_variables(effort, "reasoning.effort"),
@@ -211,12 +229,13 @@ def _function(name: str, tool: Tool, namespace: Tool | None) -> Json:
     )
     if tool.type == "function":
         return function_tool(name, description, tool.parameters, tool.strict)
-    about = "The tool's whole input, as plain text."
-    if tool.format and tool.format.get("type") != "text":
-        about += f" It must match this grammar: {encode(tool.format).decode()}"
-    properties = {"input": {"type": "string", "description": about}}
-    schema = {"type": "object", "properties": properties, "required": ["input"]}
-    return function_tool(name, description, schema, False)
+    text = {"type": "string", "description": "The tool's whole input, as plain text."}
+    if grammar := tool.grammar("lark"):
+        text["description"] += f" It must match this Lark grammar:\n{grammar}"
+    if regex := tool.grammar("regex"):
+        text["pattern"] = f"^(?:{regex})$"
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return function_tool(name, description, schema, bool(regex))
 
 
 def _tool_choice(choice: Any) -> Any:

@@ -19,7 +19,9 @@ _BY_REMEDY = {
     "Write the model's fill-in-the-middle tokens in the prompt.": "suffix",
     "Send text or token ids.": "prompt_embeds input_embeds images image_data multi_modal_data",
     "Start the server with --chat-template.": "chat_template",
-    "Use tools.": "functions web_search_options",
+    "Use tools.": "functions web_search_options container",
+    "Shorten the conversation in the client.": "context_management compaction",
+    "Check the text in the client.": "moderation",
     "Use tool_choice.": "function_call",
     "This server writes only text.": "modalities audio",
     "Use max_tokens.": "max_new_tokens max_output_tokens max_completion_tokens max_length "
