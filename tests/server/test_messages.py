@@ -184,6 +184,7 @@ def test_a_prompt_past_the_context_is_counted_and_refused_in_words_that_clients_
         ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ({"output_config": {"task_budget": {"total": 9}}}, "task_budget is not supported"),
         ({"context_management": {"edits": [{"type": "clear"}]}}, "'clear' context management"),
+        ({"thinking": {"type": "off"}}, "thinking.type is invalid"),
         ({"max_tokens": 0}, "max_tokens must be"),
     ],
 )

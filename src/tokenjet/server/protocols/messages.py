@@ -81,7 +81,7 @@ class ToolChoice(Struct):
 
 
 class Thinking(Struct):
-    type: str
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
 
 
