@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,7 @@ from tokenjet.scheduler.budget import fit_drafts, spend, spend_on_prompt
 from tokenjet.scheduler.cache.manager import CacheManager, Hit
 from tokenjet.scheduler.cache.pool import NONE, Indices
 from tokenjet.scheduler.drafts import DraftPolicy
+from tokenjet.scheduler.fairness import Fairness
 from tokenjet.scheduler.results import Step, record
 from tokenjet.scheduler.rows import Rows, Sequence
 from tokenjet.scheduler.snapshots import Snapshots
@@ -54,6 +54,7 @@ class Scheduler:
         self._cache = cache = CacheManager(self._limits)
         self._pool, states = cache.pool, cache.states
         self._snapshots = states and Snapshots(self._rows, cache, states, self._limits.block_size)
+        self._fairness = Fairness(self._limits, self._rows, self._waiting, cache)
         self._unpublished: list[int] = []  # rows
 
     def __len__(self) -> int:
@@ -196,7 +197,7 @@ class Scheduler:
     def _plan_anew(self, wanted_drafts: int, paused: Collection[int]) -> Step | None:
         state = self._rows
         if self._waiting and state.by_group:
-            self._share_fairly()
+            self._fairness.make_way(self._blocks_lacking, self._preempt)
         rows, starts, counts, budget = self._continue_running(wanted_drafts, paused)
         decoding = len(rows) > 0 and starts.item(0) >= state.admitted.item(rows[0])  # the oldest
         admissions, entries = self._admit_waiting(budget, decoding)
@@ -328,37 +329,6 @@ class Scheduler:
             self._preempt(int(active[kept]))
         return kept
 
-    def _dominant_group(self) -> int | None:
-        """The group that holds over half of the rows or of the blocks, if one does."""
-        groups = self._rows.by_group
-        sizes = np.fromiter(map(len, groups.values()), np.intp, len(groups))
-        rows = np.fromiter(chain.from_iterable(groups.values()), np.intp)
-        oldest = sizes.cumsum() - sizes
-        blocks = self._cache.held(rows, with_hit=False)
-        blocks[oldest] = self._cache.held(rows[oldest], with_hit=True)
-        held = np.add.reduceat(blocks, oldest)
-        shares = np.maximum(sizes / self._limits.max_num_seqs, held / self._limits.num_blocks)
-        return list(groups)[shares.argmax()] if shares.max() > 0.5 else None
-
-    def _share_fairly(self) -> None:
-        """Has a dominant group wait behind the others, and make room for the first of them."""
-        if (group := self._dominant_group()) is None:
-            return
-        self._waiting.defer(group)
-        waiter, by_group = self._waiting.first(), self._rows.by_group
-        if waiter.request.priority > self._rows.priorities[by_group[group][0]]:
-            return
-        # The group stays the larger of the two, or they would preempt each other for ever.
-        victims = np.array(by_group[group][: len(by_group.get(waiter.group, ())) : -1], np.intp)
-        if len(victims):
-            lacking = self._look_up(waiter)[1] + self._headroom_blocks() - self._pool.num_free
-            freed = self._cache.held(victims, with_hit=False).cumsum()
-            count = int(freed.searchsorted(lacking)) + 1 if lacking > 0 else not self._rows.free
-            if count <= len(victims):
-                for row in victims[:count].tolist():
-                    self._preempt(row)
-                self._waiting.defer(group)
-
     def _admit_waiting(
         self, budget: int, decoding: bool
     ) -> tuple[tuple[Admission, ...], list[_Entry]]:
@@ -395,18 +365,11 @@ class Scheduler:
                 self._snapshots.admit(row, sequence, hit)
             self._prefill(row, start + count)
             entries.append((row, start, count))
-            if state.by_group and self._waiting and not self._keeps_turn(sequence):
-                self._waiting.defer(sequence.group)
+            if state.by_group and self._waiting:
+                self._fairness.pass_turn(sequence)
         for sequence in reversed(postponed):
             self._waiting.add(sequence, front=True)
         return tuple(admissions), entries
-
-    def _keeps_turn(self, admitted: Sequence) -> bool:
-        """Siblings go in together while they share a cached prompt, up to half of the rows."""
-        rows = len(self._rows.by_group.get(admitted.group, ()))
-        if not (admitted.uses_cache and 0 < 2 * rows < self._limits.max_num_seqs):
-            return False
-        return self._waiting.first().request.prompt == admitted.request.prompt
 
     def _look_up(self, sequence: Sequence) -> tuple[Hit, int]:
         """A waiting sequence's cached prefix, and the free blocks that admitting it takes."""
@@ -417,6 +380,9 @@ class Scheduler:
         chunk = min(length - hit.length * size, self._limits.max_num_batched_tokens)
         end = min(length + HEADROOM_TOKENS, sequence.max_len - 1)
         return hit, self._cache.cost(hit, end, chunk)
+
+    def _blocks_lacking(self, waiter: Sequence) -> int:
+        return self._look_up(waiter)[1] + self._headroom_blocks() - self._pool.num_free
 
     def _headroom_blocks(self) -> int:
         """The free blocks that are spoken for by the running rows."""
