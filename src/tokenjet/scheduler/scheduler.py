@@ -1,7 +1,7 @@
 """One rule: spend a step's token budget on the running requests, then on the waiting ones."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -132,8 +132,8 @@ class Scheduler:
         if self._drafts and step.drafts is not None:
             current = self._rows.tickets[step.rows] == step.tickets
             self._drafts.record(result.token_ids.compress(current & (step.drafts > 0), 0))
-        for finished in update.finished:
-            self._release(self._rows.by_id[finished.id])
+        if update.finished:
+            self._release(*(self._rows.by_id[finished.id] for finished in update.finished))
         for row in non_finite:
             self._quarantine(row, update)
         if self._limits.short_context:  # a row that has outgrown it computes all its KV again
@@ -187,7 +187,7 @@ class Scheduler:
             if len(full) * cache.blocks_per_token > self._pool.num_free:
                 return None
             cache.release_behind(full, positions := self._rows.planned[full])
-            cache.extend_each(full, positions)
+            cache.extend(full, positions + 1)
         self._rows.planned += 1  # every running row is in the plan, and free ones do not matter
         self._repeats -= 1
         writes, shared = self._pool.take_writes(), (plan.shares, plan.shared_tokens)
@@ -284,8 +284,7 @@ class Scheduler:
         rows = state.running()
         if len(spent := rows[state.planned[rows] == state.last[rows]]):
             # A row with drafts in flight may turn out to have more to run. It sits this step out.
-            done = spent[state.unverified[spent] == 0].tolist()
-            self._free_blocks([row for row in done if cache.is_open(row)])
+            self._free_blocks(spent[state.unverified[spent] == 0].tolist())
             rows = rows[state.planned[rows] < state.last[rows]]
         active = rows
         if paused:
@@ -299,7 +298,7 @@ class Scheduler:
         if not cache.keeps_prefix:
             # A decoding row keeps what its last block's start reads, where a later hit will end.
             cache.release_behind(rows, least - least % size * (unread <= 0))
-        (counts, fit, left), most = spend(budget, starts, unread), 1
+        counts, fit, left = spend(budget, starts, unread)
         if num_drafts and left >= 0:  # free of charge: prompts that need the room take them back
             most = min(1 + num_drafts, budget // len(rows))
             drafted = np.minimum(state.last[rows] - starts, most)
@@ -314,11 +313,9 @@ class Scheduler:
             fit, left = min(fit, self._make_room(active, missing)), 0
         rows, starts, ends = rows[:fit], starts[:fit], ends[:fit]
         state.planned[rows] = ends
-        for entry in (unread[:fit] > 0).nonzero()[0].tolist():
-            self._prefill(rows.item(entry), ends.item(entry))
+        self._unpublished += rows[unread[:fit] > 0].tolist()
         if grows:
-            for offset in range(0, most - 1 + size, size):
-                cache.extend_each(rows, np.minimum(starts + offset, ends - 1))
+            cache.extend(rows, ends)
         return rows, starts, counts[:fit], max(left, 0)
 
     def _make_room(self, active: Indices, needs: Indices) -> int:
@@ -363,10 +360,11 @@ class Scheduler:
             self._cache.open(row, hit)
             if self._snapshots:
                 self._snapshots.admit(row, sequence, hit)
-            self._prefill(row, start + count)
+            self._unpublished.append(row)
             entries.append((row, start, count))
             if state.by_group and self._waiting:
                 self._fairness.pass_turn(sequence)
+        self._extend_prefills()
         for sequence in reversed(postponed):
             self._waiting.add(sequence, front=True)
         return tuple(admissions), entries
@@ -374,9 +372,16 @@ class Scheduler:
     def _look_up(self, sequence: Sequence) -> tuple[Hit, int]:
         """A waiting sequence's cached prefix, and the free blocks that admitting it takes."""
         size, length = self._limits.block_size, len(sequence.token_ids)
-        self._publish_prefills()
-        # The last token runs in any case, for its logits.
-        hit = self._cache.find(sequence.keys, (length - 1) // size if sequence.may_hit else 0)
+        most = (length - 1) // size if sequence.may_hit else 0  # the last token runs in any case
+        hit = self._cache.find(sequence.keys, most)
+        if hit.length < most and self._unpublished:
+            # Only a chunk that has the block after the hit can add to it. A token rules most out.
+            place = (hit.length + 1) * size - 1
+            others = self._rows.token_ids[self._unpublished, place]
+            if sequence.token_ids.item(place) in others.tolist():
+                self._extend_prefills()
+                self._publish_prefills()
+                hit = self._cache.find(sequence.keys, most)
         chunk = min(length - hit.length * size, self._limits.max_num_batched_tokens)
         end = min(length + HEADROOM_TOKENS, sequence.max_len - 1)
         return hit, self._cache.cost(hit, end, chunk)
@@ -396,23 +401,27 @@ class Scheduler:
         chunks = np.minimum(np.maximum(admitted - planned, 1), self._limits.max_num_batched_tokens)
         return self._cache.growth(rows, ends, chunks)
 
-    def _prefill(self, row: int, end: int) -> None:
-        self._cache.extend(row, end)
-        self._unpublished.append(row)
+    def _extend_prefills(self) -> None:
+        """Gives the step's chunks their blocks, which is far cheaper for all at once."""
+        rows = np.array(self._unpublished, np.intp)
+        self._cache.extend(rows, self._rows.planned[rows])
 
     def _publish_prefills(self) -> None:
         """Put off until a look-up needs it, or the next plan, when the GPU is already at work.
 
         Each layer writes a step's KV before it attends, so entries of one step may share blocks.
         """
-        while self._unpublished:
-            self._publish(self._unpublished.pop())
+        if self._unpublished:
+            self._publish(self._unpublished)
+            self._unpublished.clear()
 
-    def _publish(self, row: int) -> None:
-        state = self._rows
-        if (sequence := state.sequences.get(row)) and sequence.uses_cache:
-            least = state.planned.item(row) - state.unverified.item(row)
-            self._cache.publish(row, sequence.keys, min(least, state.known.item(row)))
+    def _publish(self, rows: list[int]) -> None:
+        state, prefixes = self._rows, []
+        for row in rows:
+            if (sequence := state.sequences.get(row)) and sequence.uses_cache:
+                least = state.planned.item(row) - state.unverified.item(row)
+                prefixes.append((row, sequence.keys, min(least, state.known.item(row))))
+        self._cache.publish(prefixes)
 
     def _quarantine(self, row: int, update: StepUpdate) -> None:
         """Takes a row's KV out of the prefix cache, and fails its request if the fault is its own.
@@ -436,14 +445,14 @@ class Scheduler:
         self._waiting.add(sequence, front=True)
         self._preemptions += 1
 
-    def _free_blocks(self, rows: list[int]) -> None:
+    def _free_blocks(self, rows: Iterable[int]) -> None:
         """Steps run in order, so a block is free once the last step that uses it is enqueued."""
-        for row in rows:
-            self._publish(row)  # sampled tokens are hashed only here, never in a decode step
-        self._cache.close(rows)
+        if rows := [row for row in rows if self._cache.is_open(row)]:
+            self._publish(rows)  # sampled tokens are hashed only here, never in a decode step
+            self._cache.close(rows)
 
-    def _release(self, row: int) -> None:
-        if self._cache.is_open(row):
-            self._free_blocks([row])
-        self._rows.vacate(row)
+    def _release(self, *rows: int) -> None:
+        self._free_blocks(rows)
+        for row in rows:
+            self._rows.vacate(row)
         self._repeats = 0

@@ -11,7 +11,7 @@ from tokenjet.runner import ModelRunner
 def forward(self, plan, sound=ModelRunner.forward):
     if os.environ["FAULT"] == "diverge":
         sampled = [replace(a.params, temperature=1e3) for a in plan.admissions]
-        changed = (replace(a, params=p) for a, p in zip(plan.admissions, sampled, strict=True))
+        changed = (a._replace(params=p) for a, p in zip(plan.admissions, sampled, strict=True))
         return sound(self, replace(plan, admissions=tuple(changed)))
     if os.environ["FAULT"] == "hang":
         threading.Event().wait()

@@ -39,7 +39,7 @@ class Forward(msgspec.Struct, tag=True):
     def of(plan: StepPlan) -> "Forward":
         values = _values(plan)
         admissions = [
-            _values(admission)
+            admission._asdict()
             | {
                 "token_ids": _pack(admission.token_ids),
                 "params": {name: getattr(admission.params, name) for name in _SENT_PARAMS},

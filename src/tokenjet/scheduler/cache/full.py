@@ -8,7 +8,20 @@ from numpy.typing import NDArray
 
 from tokenjet.core.step import CacheGroup, Limits
 from tokenjet.scheduler.cache.keys import BlockKeys
+from tokenjet.scheduler.cache.kind import Offer
 from tokenjet.scheduler.cache.pool import BlockPool, Indices
+
+
+def advance(cursors: Indices, rows: Indices, targets: Indices) -> tuple[Indices, Indices] | None:
+    """Moves rows' cursors up to their targets. Returns the row and index of each cell passed."""
+    starts = cursors[rows]
+    if not len(moved := (targets > starts).nonzero()[0]):
+        return None
+    rows, starts, targets = rows[moved], starts[moved], targets[moved]
+    cursors[rows], counts = targets, targets - starts
+    if (total := (ends := counts.cumsum()).item(-1)) == len(rows):  # one each, as decodes have it
+        return rows, starts
+    return rows.repeat(counts), np.arange(total) + (targets - ends).repeat(counts)
 
 
 class FullCache:
@@ -56,30 +69,28 @@ class FullCache:
         return np.maximum(self._lengths[rows] - firsts, 0)
 
     def open(self, row: int, length: int, blocks: Indices) -> None:
-        self._firsts[row] = self._lengths[row] = length // self._span - len(blocks)
-        if len(blocks):
+        self._lengths[row] = end = length // self._span
+        self._firsts[row] = start = end - len(blocks)
+        if start < end:
             self._pool.hold(blocks)
-            self._append(row, blocks)
+            self._table[row, start:end] = blocks
+            self._note_writes(row, np.arange(start, end), blocks)
 
-    def extend(self, row: int, end: int) -> None:
-        if (count := -(-end // self._size) - self._lengths.item(row)) > 0:
-            self._append(row, self._pool.take(count))
-
-    def extend_each(self, rows: Indices, positions: Indices) -> None:
-        indices = self._lengths[rows]
-        if count := np.count_nonzero(short := positions // self._size == indices):
-            if count < len(rows):
-                rows, indices = rows[short], indices[short]
-            self._lengths[rows] = indices + 1
-            self._table[rows, indices] = blocks = self._pool.take(len(rows))
-            self._note_writes(rows, indices, blocks)
+    def extend(self, rows: Indices, ends: Indices) -> None:
+        if cells := advance(self._lengths, rows, (ends + (self._size - 1)) // self._size):
+            self._table[cells] = blocks = self._pool.take(len(cells[0]))
+            self._note_writes(*cells, blocks)
 
     def release_behind(self, rows: Indices, positions: Indices) -> None:
         """Every token reads all before it."""
 
-    def publish(self, row: int, keys: list[bytes], done: int) -> None:
-        keys, start = self._by_block(keys), max(self._firsts.item(row), done // self._span)
-        self._pool.publish(self._index, keys[start:], self._table[row, start : len(keys)])
+    def publish(self, offers: list[Offer]) -> None:
+        keys, blocks = [], []
+        for row, chain, done in offers:
+            chain, start = self._by_block(chain), max(self._firsts.item(row), done // self._span)
+            keys += chain[start:]
+            blocks.append(self._table[row, start : len(chain)])
+        self._pool.publish(self._index, keys, np.concatenate(blocks))
 
     def close(self, row: int) -> Indices:
         end, self._lengths[row] = self._lengths.item(row), 0
@@ -113,12 +124,6 @@ class FullCache:
     def _first_read(self, length: int) -> int:
         """The first block that the token after `length` blocks attends to."""
         return 0
-
-    def _append(self, row: int, blocks: Indices) -> None:
-        start = self._lengths.item(row)
-        self._lengths[row] = end = start + len(blocks)
-        self._table[row, start:end] = blocks
-        self._note_writes(row, np.arange(start, end), blocks)
 
     def _note_writes(self, rows: Indices | int, at: Indices, blocks: Indices) -> None:
         if (span := self._span) == 1:

@@ -6,6 +6,9 @@ from tokenjet.core.step import CacheGroup, Limits
 from tokenjet.scheduler.cache.keys import BlockKeys
 from tokenjet.scheduler.cache.pool import BlockPool, Indices
 
+# A row, the keys of its full blocks, and how many of those it has offered before.
+Offer = tuple[int, list[bytes], int]
+
 
 class CacheKind(Protocol):
     """Keeps one group's blocks for every row. A hit's length counts blocks, and the rest tokens.
@@ -43,17 +46,14 @@ class CacheKind(Protocol):
     def open(self, row: int, length: int, blocks: Indices) -> None:
         """Starts a row from a hit."""
 
-    def extend(self, row: int, end: int) -> None:
-        """Makes room for a prompt's chunk."""
-
-    def extend_each(self, rows: Indices, positions: Indices) -> None:
-        """Makes room for decodes up to `positions`, each at most a block past its row's room."""
+    def extend(self, rows: Indices, ends: Indices) -> None:
+        """Gives each row what it is `missing`."""
 
     def release_behind(self, rows: Indices, positions: Indices) -> None:
         """Gives back what no token from `positions` on reads."""
 
-    def publish(self, row: int, keys: list[bytes], done: int) -> None:
-        """Offers the blocks that these keys name, from the `done`-th on, to other requests."""
+    def publish(self, offers: list[Offer]) -> None:
+        """Lets other requests find these blocks."""
 
     def close(self, row: int) -> Indices:
         """Ends a row. Returns all that it holds, for the caller to release in that order."""

@@ -46,6 +46,7 @@ class CacheManager:
         self.keeps_prefix = all(kind.keeps_prefix for kind in kinds)  # so none releases behind
         growing = (group for group in groups if not group.state_blocks)
         self.blocks_per_token = most_blocks(growing, 1, 1, self._size)  # at most
+        self._miss = Hit(0, [NONE] * len(kinds), 0)
         self.borrowed = np.zeros(limits.max_num_seqs, np.intp)  # the length of each row's hit
         self._published: dict[int, int] = {}  # by open row: how many of its blocks
 
@@ -58,7 +59,7 @@ class CacheManager:
                 length = length and kind.longest_hit(keys, length)
                 seen = max(seen, length)
         if not length:
-            return Hit(0, [NONE] * len(self._kinds), seen)
+            return self._miss._replace(seen=seen) if seen else self._miss
         return Hit(length, [kind.hit_blocks(keys, length) for kind in self._kinds], seen)
 
     def cost(self, hit: Hit, end: int, chunk: int) -> int:
@@ -89,25 +90,24 @@ class CacheManager:
     def is_open(self, row: int) -> bool:
         return row in self._published
 
-    def extend(self, row: int, end: int) -> None:
+    def extend(self, rows: Indices, ends: Indices) -> None:
         for kind in self._kinds:
-            kind.extend(row, end)
-
-    def extend_each(self, rows: Indices, positions: Indices) -> None:
-        for kind in self._kinds:
-            kind.extend_each(rows, positions)
+            kind.extend(rows, ends)
 
     def release_behind(self, rows: Indices, positions: Indices) -> None:
         for kind in self._kinds:
             kind.release_behind(rows, positions)
 
-    def publish(self, row: int, keys: BlockKeys, length: int) -> None:
-        """Offers the full blocks among `length` tokens, whose KV must be cached or in a plan."""
-        done, count = self._published[row], length // self._size
-        if count > done:
-            self._published[row], chain = count, keys.first(count)
+    def publish(self, prefixes: Iterable[tuple[int, BlockKeys, int]]) -> None:
+        """Offers the full blocks among rows' first tokens, whose KV must be cached or in a plan."""
+        offers = []
+        for row, keys, length in prefixes:
+            if (count := length // self._size) > (done := self._published[row]):
+                self._published[row] = count
+                offers.append((row, keys.first(count), done))
+        if offers:
             for kind in self._kinds:
-                kind.publish(row, chain, done)
+                kind.publish(offers)
 
     def close(self, rows: list[int]) -> None:
         for row in rows:

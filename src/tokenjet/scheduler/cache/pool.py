@@ -93,10 +93,8 @@ class BlockPool:
 
     def publish(self, group: int, keys: Sequence[bytes], blocks: Indices) -> None:
         """Makes full blocks findable. Of two with one key the newer wins, as it lives longer."""
-        cached = self.cached(group)
-        for key, block in zip(keys, blocks.tolist(), strict=True):
-            cached[key], self._keys[block] = block, key
-        self._groups[blocks] = group
+        self.cached(group).update(zip(keys, blocks.tolist(), strict=True))
+        self._keys[blocks], self._groups[blocks] = keys, group
 
     def unpublish(self, keys: Sequence[bytes]) -> None:
         for cached in self._by_key:

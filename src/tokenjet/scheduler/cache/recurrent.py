@@ -10,6 +10,7 @@ import numpy as np
 
 from tokenjet.core.step import CacheGroup, Ints, Limits
 from tokenjet.scheduler.cache.keys import BlockKeys
+from tokenjet.scheduler.cache.kind import Offer
 from tokenjet.scheduler.cache.pool import NONE, BlockPool, Indices
 
 # That a chunk can take on its way. A row's table has the state's blocks, and then theirs.
@@ -62,16 +63,13 @@ class RecurrentCache:
         if length:
             self._copies.append((blocks, state))
 
-    def extend(self, row: int, end: int) -> None:
-        """A state does not grow."""
-
-    def extend_each(self, rows: Indices, positions: Indices) -> None:
+    def extend(self, rows: Indices, ends: Indices) -> None:
         """A state does not grow."""
 
     def release_behind(self, rows: Indices, positions: Indices) -> None:
         """Every token reads all of it."""
 
-    def publish(self, row: int, keys: list[bytes], done: int) -> None:
+    def publish(self, offers: list[Offer]) -> None:
         """Snapshots are published as they are planned."""
 
     def close(self, row: int) -> Indices:

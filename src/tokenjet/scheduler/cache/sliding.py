@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from tokenjet.core.step import CacheGroup
-from tokenjet.scheduler.cache.full import FullCache
+from tokenjet.scheduler.cache.full import FullCache, advance
 from tokenjet.scheduler.cache.keys import BlockKeys
 from tokenjet.scheduler.cache.pool import Indices
 
@@ -33,13 +33,9 @@ class SlidingCache(FullCache):
         return int(np.minimum(self.missing(rows, ends), room).sum())
 
     def release_behind(self, rows: Indices, positions: Indices) -> None:
-        behind = (positions - (self._group.window - 1)) // self._size - self._firsts[rows]
-        if len(moved := (behind > 0).nonzero()[0]):
-            rows, counts = rows[moved], behind[moved]
-            ends = counts.cumsum()
-            indices = np.arange(ends[-1]) + (self._firsts[rows] - ends + counts).repeat(counts)
-            self._firsts[rows] += counts
-            blocks = self._table[rows.repeat(counts), indices]
+        firsts = (positions - (self._group.window - 1)) // self._size
+        if cells := advance(self._firsts, rows, firsts):
+            blocks = self._table[cells]
             if self._pool.refs[blocks].max() == 1:  # so none is there twice
                 self._pool.release(blocks)
             else:
