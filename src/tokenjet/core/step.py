@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Limits:
     short_context: int = 0  # above 0: a longer sequence has other KV for all of its tokens
 
 
-class Admission(NamedTuple):
+class Admission(Struct, frozen=True, gc=False):
     """A request takes over a row of the runner's state: when new, and again after preemption."""
 
     row: int

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from tokenjet.core.params import SamplingParams
 from tokenjet.core.step import Admission, StepPlan, TokenMasks
@@ -87,7 +88,7 @@ def run_step(runner: ModelRunner, tokens: int, costliest: bool) -> StepPlan:
     """Run a step of the most sequences. The costliest has every setting that takes memory."""
     plan = _plan(runner.setup, runner.setup.max_seqs, tokens, _COSTLIEST if costliest else _PLAIN)
     if runner.adapters is not None:  # it takes more memory. The id 0 leaves a slot as it is
-        adapted = (each._replace(adapter_slot=0) for each in plan.admissions)
+        adapted = (structs.replace(each, adapter_slot=0) for each in plan.admissions)
         plan = replace(plan, admissions=tuple(adapted))
     words = cdiv(runner.model.spec.vocab_size, 32)
     masks = TokenMasks(plan.rows, np.full((len(plan.rows), words), -1, np.int32))

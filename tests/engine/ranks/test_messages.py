@@ -20,7 +20,7 @@ def through_the_wire(command):
 
 
 def assert_same(found, expected):
-    for name in expected.__annotations__:
+    for name in expected.__slots__:
         a, b = getattr(found, name), getattr(expected, name)
         if isinstance(b, np.ndarray):
             assert a.dtype == b.dtype and np.array_equal(a, b)
@@ -38,7 +38,7 @@ def test_a_worker_gets_the_plan_and_the_masks_as_they_were():
     assert_same(found, plan)
     shared = replace(plan, shares=counts > 0, shared_tokens=7)
     assert_same(through_the_wire(Forward.of(shared)).plan(), shared)
-    assert_same(*found.admissions, admission._replace(params=params))
+    assert_same(*found.admissions, msgspec.structs.replace(admission, params=params))
     masks = TokenMasks(np.int32([1]), np.int32([[-1, 5]]))
     assert_same(through_the_wire(Sample.of(masks)).masks(), masks)
     assert through_the_wire(Sample.of(None)).masks() is None

@@ -39,7 +39,7 @@ class Forward(msgspec.Struct, tag=True):
     def of(plan: StepPlan) -> "Forward":
         values = _values(plan)
         admissions = [
-            admission._asdict()
+            _values(admission)
             | {
                 "token_ids": _pack(admission.token_ids),
                 "params": {name: getattr(admission.params, name) for name in _SENT_PARAMS},
