@@ -190,6 +190,15 @@ def test_requests_of_one_step_share_their_prefix():
     assert driver.runner.plans[0].counts.tolist() == [1, 1, 1, 21]
 
 
+@pytest.mark.parametrize("windows", [(0,), (8,), (0, 8)])
+def test_a_chunk_of_the_same_step_lengthens_a_hit_across_strangers(windows):
+    driver = Driver(make_limits(step_tokens=64, windows=windows))
+    driver.cached_tokens(range(9))
+    ids = [driver.add(prompt, 2) for prompt in (range(21), [30] * 9, [*range(17), 0], range(11))]
+    driver.drain()
+    assert [driver.started[id_].num_cached_tokens for id_ in ids] == [8, 0, 16, 8]
+
+
 @pytest.mark.parametrize(
     ("decodes", "prompts", "step_tokens"),
     [

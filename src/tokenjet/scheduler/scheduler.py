@@ -140,8 +140,9 @@ class Scheduler:
             rows = self._rows.running()
             for row in rows[self._rows.known[rows] > self._rows.last[rows]].tolist():
                 self._preempt(row)
-        for finished in update.finished:
-            self._queue(self._adapters.remove(finished.id))
+        if self._limits.adapter_slots:
+            for finished in update.finished:
+                self._queue(self._adapters.remove(finished.id))
         return update
 
     def sampling_entries(self, step: Step, request_ids: Collection[int]) -> dict[int, int]:
@@ -282,10 +283,11 @@ class Scheduler:
         if not state.sequences:
             return NONE, NONE, NONE, budget
         rows = state.running()
-        if len(spent := rows[state.planned[rows] == state.last[rows]]):
+        at_last = state.planned[rows] == state.last[rows]
+        if len(spent := rows[at_last]):
             # A row with drafts in flight may turn out to have more to run. It sits this step out.
             self._free_blocks(spent[state.unverified[spent] == 0].tolist())
-            rows = rows[state.planned[rows] < state.last[rows]]
+            rows = rows[~at_last]
         active = rows
         if paused:
             out = np.isin(state.request_ids[rows], list(paused))
@@ -308,14 +310,14 @@ class Scheduler:
                 drafted[state.masked[rows]] = 1
             counts = np.where(unread > 0, counts, drafted)
         ends = starts + counts
-        missing = cache.missing(rows[:fit], ends[:fit])
-        if (grows := np.count_nonzero(missing)) and missing.sum() > self._pool.num_free:
-            fit, left = min(fit, self._make_room(active, missing)), 0
+        if not cache.has_room(fit, 2 * budget):  # for the step's tokens, and as many drafts
+            missing = cache.missing(rows[:fit], ends[:fit])
+            if missing.sum() > self._pool.num_free:
+                fit, left = min(fit, self._make_room(active, missing)), 0
         rows, starts, ends = rows[:fit], starts[:fit], ends[:fit]
         state.planned[rows] = ends
         self._unpublished += rows[unread[:fit] > 0].tolist()
-        if grows:
-            cache.extend(rows, ends)
+        cache.extend(rows, ends)
         return rows, starts, counts[:fit], max(left, 0)
 
     def _make_room(self, active: Indices, needs: Indices) -> int:
@@ -364,7 +366,8 @@ class Scheduler:
             entries.append((row, start, count))
             if state.by_group and self._waiting:
                 self._fairness.pass_turn(sequence)
-        self._extend_prefills()
+        if admissions:
+            self._extend_prefills()
         for sequence in reversed(postponed):
             self._waiting.add(sequence, front=True)
         return tuple(admissions), entries

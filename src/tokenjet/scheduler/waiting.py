@@ -1,7 +1,7 @@
 """The requests that wait for a row: by priority and then arrival, except that groups take turns."""
 
 from bisect import insort
-from collections import OrderedDict, deque
+from collections import OrderedDict
 
 from tokenjet.scheduler.rows import Sequence
 
@@ -10,7 +10,7 @@ class Waiting:
     """For each priority a line of groups, each a line of its own. A lone request is a group."""
 
     def __init__(self) -> None:
-        self._lines: dict[int, OrderedDict[int, deque[Sequence]]] = {}
+        self._lines: dict[int, OrderedDict[int, list[Sequence]]] = {}
         self._priorities: list[int] = []  # those of `_lines`, in order
         self._by_id: dict[int, Sequence] = {}
 
@@ -26,7 +26,7 @@ class Waiting:
             self._lines[priority] = OrderedDict()
             insort(self._priorities, priority)
         groups = self._lines[priority]
-        line = groups.setdefault(sequence.group, deque())
+        line = groups.setdefault(sequence.group, [])
         line.insert(0 if front else len(line), sequence)
         if front:
             groups.move_to_end(sequence.group, last=False)
@@ -34,8 +34,8 @@ class Waiting:
     def remove(self, request_id: int) -> None:
         if sequence := self._by_id.pop(request_id, None):
             groups = self._lines[priority := sequence.request.priority]
-            groups[sequence.group].remove(sequence)
-            if not groups[sequence.group]:
+            (line := groups[sequence.group]).remove(sequence)
+            if not line:
                 del groups[sequence.group]
             if not groups:
                 del self._lines[priority]

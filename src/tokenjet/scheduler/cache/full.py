@@ -89,8 +89,8 @@ class FullCache:
         for row, chain, done in offers:
             chain, start = self._by_block(chain), max(self._firsts.item(row), done // self._span)
             keys += chain[start:]
-            blocks.append(self._table[row, start : len(chain)])
-        self._pool.publish(self._index, keys, np.concatenate(blocks))
+            blocks += self._table[row, start : len(chain)].tolist()
+        self._pool.publish(self._index, keys, blocks)
 
     def close(self, row: int) -> Indices:
         end, self._lengths[row] = self._lengths.item(row), 0

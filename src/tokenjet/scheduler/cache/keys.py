@@ -28,10 +28,8 @@ class BlockKeys:
             key = keys[-1] if keys else self._root()
             data = self.token_ids[len(keys) * size : count * size].tobytes()
             step = size * self.token_ids.itemsize
-            keys += [
-                key := sha256(key + data[start : start + step]).digest()
-                for start in range(0, len(data), step)
-            ]
+            for start in range(0, len(data), step):
+                keys.append(key := sha256(key + data[start : start + step]).digest())
         return keys[:count]
 
     def _root(self) -> bytes:

@@ -63,12 +63,16 @@ class CacheManager:
         return Hit(length, [kind.hit_blocks(keys, length) for kind in self._kinds], seen)
 
     def cost(self, hit: Hit, end: int, chunk: int) -> int:
-        total = 0
-        for kind, blocks in zip(self._kinds, hit.blocks, strict=True):
-            total += kind.cost(hit.length * self._size, end, chunk)
-            if len(blocks):  # those that are free leave the pool too
-                total += int(np.count_nonzero(self.pool.refs[blocks] == 0))
+        start, total = hit.length * self._size, 0
+        for kind in self._kinds:
+            total += kind.cost(start, end, chunk)
+        for blocks in hit.blocks if start else ():  # those that are free leave the pool too
+            total += int(np.count_nonzero(self.pool.refs[blocks] == 0))
         return total
+
+    def has_room(self, num_rows: int, tokens: int) -> bool:
+        """Whether so many rows can surely grow by so many tokens in all. It looks at no row."""
+        return (num_rows + tokens // self._size) * self.blocks_per_token <= self.pool.num_free
 
     def growth(self, rows: Indices, ends: Indices, chunks: Indices) -> int:
         return sum(kind.growth(rows, ends, chunks) for kind in self._kinds)
@@ -84,8 +88,8 @@ class CacheManager:
 
     def open(self, row: int, hit: Hit) -> None:
         self._published[row] = self.borrowed[row] = hit.length
-        for kind, blocks in zip(self._kinds, hit.blocks, strict=True):
-            kind.open(row, hit.length, blocks)
+        for index, kind in enumerate(self._kinds):
+            kind.open(row, hit.length, hit.blocks[index])
 
     def is_open(self, row: int) -> bool:
         return row in self._published

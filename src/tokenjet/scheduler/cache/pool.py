@@ -91,10 +91,12 @@ class BlockPool:
         for blocks in holdings:
             self.release(blocks)
 
-    def publish(self, group: int, keys: Sequence[bytes], blocks: Indices) -> None:
+    def publish(self, group: int, keys: Sequence[bytes], blocks: list[int]) -> None:
         """Makes full blocks findable. Of two with one key the newer wins, as it lives longer."""
-        self.cached(group).update(zip(keys, blocks.tolist(), strict=True))
-        self._keys[blocks], self._groups[blocks] = keys, group
+        cached = self.cached(group)
+        for key, block in zip(keys, blocks, strict=True):
+            cached[key], self._keys[block] = block, key
+        self._groups[blocks] = group
 
     def unpublish(self, keys: Sequence[bytes]) -> None:
         for cached in self._by_key:

@@ -119,5 +119,5 @@ class RecurrentCache:
             self._lent.append(blocks := pool.take(self._count))
         else:
             return NONE
-        pool.publish(self._index, [key + suffix for suffix in self._suffixes], blocks)
+        pool.publish(self._index, [key + suffix for suffix in self._suffixes], blocks.tolist())
         return blocks
