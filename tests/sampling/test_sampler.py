@@ -25,6 +25,17 @@ def admitted(params, rows, place="cpu", tokens=(0,), prompt=1, ends=(), masked=F
     return sampler
 
 
+@pytest.mark.parametrize("settings", [{"logit_bias": {1: 2.0}}, {"presence_penalty": 1.0}])
+def test_a_row_keeps_nothing_of_its_last_request(settings):
+    sampler = admitted(SamplingParams(logprobs=1, **settings), 2)
+    sampler.admit(Admission(0, np.int32([0]), 1, SamplingParams(), 0, (), None))
+    for row in (0, 1):
+        rows, one = np.int32([row]), np.int32([1])
+        plan = StepPlan(rows, one, one, one > 0, (), np.zeros((0, 4), np.int32))
+        scores = sampler.score(plan, LOGITS[None], torch.zeros(1, dtype=torch.int32))
+        assert (sampler.defer(plan, None) is None, scores is None) == (row == 0, row == 0)
+
+
 def expected_odds(params):
     scores = LOGITS[None] / params.temperature
     if params.min_p:

@@ -44,7 +44,8 @@ class RequestState:
         self.unread_tokens = 0  # that no delta has returned
         self.pooled = b""
         self._num_cached_tokens = 0
-        self._prompt_logprobs = Logprobs(tokenizer, packed)
+        self._tokenizer, self._packed = tokenizer, packed
+        self._prompt_logprobs: Logprobs | None = None
 
     def output(self, delta: bool = False) -> RequestOutput:
         """All so far. With `delta`, only what no earlier call with `delta` has returned."""
@@ -62,12 +63,13 @@ class RequestState:
             outputs,
             not self.unfinished,
             self._num_cached_tokens,
-            embedding=final_vector(self.pooled, pooling) if pooling else None,
+            final_vector(self.pooled, pooling) if pooling else None,
         )
 
     def start(self, started: Started) -> None:
         self._num_cached_tokens = started.num_cached_tokens
         if started.prompt_scores is not None:
+            self._prompt_logprobs = Logprobs(self._tokenizer, self._packed)
             for scores in (None, *started.prompt_scores):
                 self._prompt_logprobs.append(scores)
 
@@ -92,7 +94,7 @@ class _SequenceState:
         self._parts: list[Answer] = []
         self._token_ids: list[int] = []
         self._undecoded: list[int] = []
-        self._logprobs = Logprobs(tokenizer, packed)
+        self._logprobs = None if prompt.params.logprobs is None else Logprobs(tokenizer, packed)
         self._cumulative_logprob = 0.0
         self._stop_reason: str | int | None = None
 
@@ -119,19 +121,20 @@ class _SequenceState:
             self.finish_reason, self._stop_reason = "stop", reader.stop_string
 
     def add_logprobs(self, scores: TokenScores) -> None:
+        assert self._logprobs is not None
         self._logprobs.append(scores)
         self._cumulative_logprob += scores.logprobs[0]
 
     def output(self, delta: bool) -> CompletionOutput:
         if self._undecoded:
             self._decode()
-        text, scored = "".join(self._pieces), self._params.logprobs is not None
+        text = "".join(self._pieces)
         output = CompletionOutput(
             self.index,
             text,
             self._token_ids.copy(),
-            self._cumulative_logprob if scored else None,
-            self._logprobs.take(delta) if scored else None,
+            None if self._logprobs is None else self._cumulative_logprob,
+            None if self._logprobs is None else self._logprobs.take(delta),
             self.finish_reason,
             self._stop_reason,
         )

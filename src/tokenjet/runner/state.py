@@ -131,6 +131,9 @@ class DeviceState:
             )
             for i, (page, group, latent) in enumerate(layout.shapes)
         ]
+        ones = np.ones(setup.max_seqs, np.int32)
+        self._whole, unused = np.empty((2, len(ones), 4), np.int32)  # pieces, one a sequence
+        list_pieces(ones, ones == 0, self._whole, unused)
         self._spans: Callable[[GraphKey], Upload[slice]] = lru_cache(1024)(self._lay_out)
         largest = GraphKey(
             setup.max_tokens, max(setup.max_seqs, 2), True, Decodes.SHARED, MOST_DRAFTS
@@ -207,15 +210,19 @@ class DeviceState:
         by_shape = len(self._dividers), -1, 4
         if key.decodes >= Decodes.SPLIT:
             pieces, merges = to.pieces.reshape(by_shape), to.merges.reshape(by_shape)
-            for i, counts in enumerate(division.pieces):
-                list_pieces(counts, division.shares, pieces[i], merges[i])
+            if division.key.decodes < Decodes.SPLIT:  # as in most large steps with prompts
+                pieces[:, :decoding], pieces[:, decoding:] = self._whole[:decoding], 0
+                merges.fill(0)
+            else:
+                for i, counts in enumerate(division.pieces):
+                    list_pieces(counts, division.shares, pieces[i], merges[i])
             to.prefix[:] = division.prefix
         if key.prompts:
             to.lasts[:], to.live[:] = 0, -1
             if placed := decoding * columns:
                 to.lasts[:placed], to.live[:placed] = np.arange(placed), 0
-            for i in range(decoding, count):
-                to.lasts[i * columns], to.live[i * columns] = to.offsets.item(i + 1) - 1, 0
+            firsts = slice(placed, count * columns, columns)  # of the chunks' columns
+            to.lasts[firsts], to.live[firsts] = to.offsets[decoding + 1 : count + 1] - 1, 0
             lists, at = to.tiles.reshape(by_shape), slice(decoding, count)
             chunks = to.offsets[at], plan.counts[at], plan.starts[at], plan.rows[at]
             for i, divider in enumerate(self._dividers):

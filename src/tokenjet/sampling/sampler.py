@@ -56,6 +56,7 @@ class Sampler:
         self._is_deferred, self._is_penalized = np.zeros((2, len(state)), bool)
         self._bias_counts = np.zeros(len(state), np.int32)
         self._alternatives = np.full(len(state), -1, np.int32)
+        self._unusual: set[int] = set()  # the rows for which those hold anything
 
     @cached_property
     def _seen(self) -> Tensor:
@@ -72,12 +73,16 @@ class Sampler:
             seen = 2 * np.bincount(output, minlength=self._vocab_size).clip(max=16000)
             seen[prompt] |= 1
             self._seen[row] = to_device(seen.astype(np.int16), self.last_tokens.device)
-        self._biases[row] = biases = _pack_biases(admission, self._vocab_size)
-        self._bias_counts[row] = len(biases)
-        self._is_penalized[row] = penalized
-        self._alternatives[row] = -1 if params.logprobs is None else params.logprobs
-
-        self._is_deferred[row] = deferred = penalized or len(biases) > 0 or admission.masked
+        biases = _pack_biases(admission, self._vocab_size)
+        deferred = penalized or len(biases) > 0 or admission.masked
+        unusual = deferred or params.logprobs is not None
+        if unusual or row in self._unusual:
+            self._unusual.discard(row)
+            self._biases[row], self._bias_counts[row] = biases, len(biases)
+            self._is_deferred[row], self._is_penalized[row] = deferred, penalized
+            self._alternatives[row] = -1 if params.logprobs is None else params.logprobs
+        if unusual:
+            self._unusual.add(row)
         top_k = params.top_k if params.top_k < self._vocab_size else 0
         settings = params.temperature, params.min_p, top_k, params.top_p
         return _ROW.pack(*settings, admission.seed, deferred, *penalties)
@@ -115,7 +120,7 @@ class Sampler:
     def defer(self, plan: StepPlan, masks: TokenMasks | None) -> Adjustments | None:
         """Upload what the deferred entries need, if any sample. Call it once a step."""
         self._adjusted = None
-        if not np.count_nonzero(wanted := self.defers(plan) & plan.samples):
+        if not self._unusual or not np.count_nonzero(wanted := self.defers(plan) & plan.samples):
             return None
         columns, own = 1 + plan.num_drafts, plan.rows[wanted]
         places, biases = np.full((len(wanted), columns, 3), -1, np.int32), None
@@ -162,10 +167,9 @@ class Sampler:
         del self._seen  # until a request needs it
 
     def score(self, plan: StepPlan, logits: Tensor, tokens: Tensor) -> PendingScores | None:
-        asked, count = self._alternatives.take(plan.rows), len(plan.rows) * (1 + plan.num_drafts)
-        most = asked.item(asked.argmax())  # cheaper than max
-        if most < 0:
+        if not self._unusual or (most := int(self._alternatives.take(plan.rows).max())) < 0:
             return None
+        count = len(plan.rows) * (1 + plan.num_drafts)
         logits, tokens = logits[:count], tokens[:count]
         if self._processes:
             logits = self._processed(plan, logits, tokens)
