@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from tokenjet.kernels import (
     sandwich,
     swiglu,
 )
-from tokenjet.kernels.attention import decode, invariant, prefill, splits, verify
+from tokenjet.kernels.attention import decode, invariant, prefill, splits, verify, widen
 from tokenjet.kernels.delta import state
 from tokenjet.kernels.delta import verify as recurrent
 from tokenjet.kernels.delta.decode import delta_decode, delta_decode_triton
@@ -208,6 +209,13 @@ def attention_call(
     tiles = prefill.list_tiles(*chunks, tile_rows // (q_heads // kv_heads))
     args = *paging, ints([*tiles.tolist(), [0] * 4]), *terms
     return Call.of(prefill.prefill_attention, prefill.prefill_attention_triton, *args)
+
+
+def widened_call(fewest_keys):
+    """The longest of its sequences has 641 keys, and tiles on both sides of another's."""
+    call = attention_call([1, 70, 2, 150], [90, 600, 9, 641], (4, 2), 80, fp8=True, tile_rows=128)
+    limits = mock.patch.multiple(widen, FEWEST_TOKENS=0, FEWEST_KEYS=fewest_keys)
+    return replace(call, kernel=limits(call.kernel))
 
 
 def mixed_call(*sizes, **options):
@@ -627,6 +635,8 @@ CASES = {
     "prefill-gluon-window": _p(_hopper_call, (8, 1), 64, F16, window=300, sinks=True),
     "prefill-gluon-short": _p(_hopper_call, (2, 1), 64, window=128, sinks=True),
     "prefill-gluon-fp8": _p(_hopper_call, (1, 1), 80, fp8=True),
+    "prefill-gluon-widened": _p(widened_call, 641),
+    "prefill-gluon-too-short-to-widen": _p(widened_call, 642),
     "prefill-gluon-wide": _p(_hopper_call, (2, 1), 256, window=70),
     "prefill-gluon-512": _p(attention_call, [1, 19], [90, 130], (8, 1), 512, tile_rows=64),
     "prefill-gluon-320-fp8": _p(attention_call, [40], [99], (2, 1), 320, fp8=True, tile_rows=64),

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenjet.kernels.attention import prefill_hopper
+from tokenjet.kernels.attention import prefill_hopper, widen
 from tokenjet.kernels.attention.reference import attend_sequence
 from tokenjet.kernels.attention.softmax import (
     attend_cached,
@@ -109,10 +109,15 @@ def prefill_attention_triton(
     out_scale: Tensor | None, window: int, scale: float, k_scale: float, v_scale: float,
 ) -> None:
     terms = kernel_terms(cache, out, scale, k_scale, v_scale)
-    args = qkv, cache, tables, tiles, out, sinks, out_scale, window or None, tables.stride(0)
+    rest = out, sinks, out_scale, window or None
     if prefill_hopper.suits(qkv, terms["GROUP"], terms["SIZE"]):
-        prefill_hopper.run(*args, **terms)
+        parts: tuple[widen.Part, ...] = (widen.Part(cache, tables, tiles),)
+        if widen.pays(qkv, cache, window):
+            parts = widen.part(cache, tables, tiles, qkv.dtype)
+        for part in parts:
+            prefill_hopper.run(qkv, *part, *rest, part.tables.stride(0), **terms)
     else:
+        args = qkv, cache, tables, tiles, *rest, tables.stride(0)
         rows, keys = _tile_shape(qkv, terms["GROUP"], terms["SIZE"])
         grid = (len(tiles) * terms["KV_HEADS"],)
         launch(_prefill, grid, *args, **terms, BM=rows, BN=keys, num_stages=2)
