@@ -123,6 +123,7 @@ def test_any_traffic_gets_the_right_tokens_and_leaks_no_block(
     monkeypatch.setattr("tokenjet.scheduler.scheduler.FEWEST_SAVED_READS", 1)
     monkeypatch.setattr("tokenjet.scheduler.scheduler.FEWEST_CARRIERS", 1)
     monkeypatch.setattr("tokenjet.scheduler.budget.DOUBLE_COST_POSITION", 16 + first_seed)
+    monkeypatch.setattr("tokenjet.scheduler.budget.WAVE_TOKENS", 3)
     preemptions = hits = 0
     for seed in range(first_seed, first_seed + 30):
         rng = random.Random(seed)
@@ -390,6 +391,17 @@ def test_a_chunk_deep_in_a_prompt_is_shorter_while_others_decode(decoding, chunk
     driver.add([2] * 100, 1)
     driver.drain()
     assert [plan.counts[-1] for plan in driver.runner.plans[decoding:][:4]] == chunks
+
+
+def test_a_step_deep_in_a_prompt_ends_on_whole_waves(monkeypatch):
+    monkeypatch.setattr("tokenjet.scheduler.budget.DOUBLE_COST_POSITION", 32)
+    monkeypatch.setattr("tokenjet.scheduler.budget.WAVE_TOKENS", 5)
+    driver = Driver(make_limits())
+    driver.add([1], 50)
+    driver.step()
+    driver.add([2] * 100, 1)
+    driver.drain()
+    assert [plan.counts.sum() for plan in driver.runner.plans[1:][:5]] == [32, 15, 15, 10, 10]
 
 
 def test_the_highest_priority_number_is_preempted_though_it_came_first(monkeypatch):

@@ -11,6 +11,9 @@ from tokenjet.scheduler.cache.pool import Indices
 # While others decode, a chunk that starts this deep in its prompt costs twice its tokens of the
 # budget, for its attention. So it keeps them waiting about as long as a first chunk does.
 DOUBLE_COST_POSITION = 16384
+# Attention's tiles for so many tokens fill an H100 once for each 16 heads. Deep in a prompt they
+# all take as long, so a part of such a wave costs as much as a whole one.
+WAVE_TOKENS = 1024
 
 
 def spend(budget: int, starts: Indices, unread: Indices) -> tuple[Indices, int, int]:
@@ -26,6 +29,11 @@ def spend(budget: int, starts: Indices, unread: Indices) -> tuple[Indices, int, 
     if (left := budget - int(costs.sum())) < 0:
         affordable = np.ceil((budget - costs.cumsum() + costs) / prices)
         counts = np.minimum(counts, affordable.astype(np.intp))
+        cut = int(np.count_nonzero(counts > 0)) - 1
+        if WAVE_TOKENS <= counts[cut] < unread[cut] and counts[cut] <= starts[cut]:
+            tokens = int(counts[: cut + 1].sum())
+            waves = min(round(tokens / WAVE_TOKENS), budget // WAVE_TOKENS)
+            counts[cut] = min(counts[cut] + waves * WAVE_TOKENS - tokens, unread[cut])
     return counts, int(np.count_nonzero(counts > 0)), left
 
 
