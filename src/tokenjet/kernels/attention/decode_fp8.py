@@ -26,7 +26,7 @@ from tokenjet.kernels.launch import (
 )
 
 SIZE = 128  # of a head: eight threads' 16 bytes
-_STAGES = 4
+_STAGES = 2
 
 
 @gluon_jit()

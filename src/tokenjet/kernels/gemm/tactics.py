@@ -194,7 +194,7 @@ def _default(*args: Any) -> str:
         tokens = 16 if rows <= 16 else 32
         if gated or len(w) > 128 * card(x).multiprocessors:
             wanted.append(Tiled(tokens, 128, 256, 4))
-        elif len(w) <= 16 * card(x).multiprocessors:
+        elif len(w) <= 16 * card(x).multiprocessors and (blocked or row_bytes > 4096):
             wanted.append(Tiled(tokens, 64, 256, 4, 4))
         wanted += [Tiled(tokens, 64, 512, 4), Tiled(tokens, 64, 256, 4)]
     elif (x.dtype != w.dtype and rows <= 256) or (gated and rows <= 128):
