@@ -86,6 +86,11 @@ def test_masked_rows_get_drafts_if_those_pay_for_the_wait(sequences, masked, dra
     assert made.count(drafts) > 380 and policy.with_masks == with_masks
 
 
+def test_masks_cost_nothing_while_the_step_hides_them():
+    policy = policy_for(replace(HEAD, overlaps=True))
+    assert choices(policy, (0.8, 0.6, 0.4), 64, masked=1).count(3) > 380 and policy.with_masks
+
+
 def test_only_what_was_proposed_is_counted():
     policy = policy_for()
     policy.record(np.array([[5, 0, REJECTED, NO_TOKEN], [5, *[NO_TOKEN] * 3], [5, 6, 7, 8]]))

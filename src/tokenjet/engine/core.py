@@ -83,7 +83,7 @@ class EngineCore:
             self._unsampled = step, entries
             if entries:  # a mask depends on the last token, so wait for it behind the forward pass
                 update = update or self._land()
-            # Masks for drafts wait for this step too, so the tokens that have come go out first.
+            # Masks for drafts wait for the drafter too, so the tokens that have come go out first.
             if not (entries and step.plan.num_drafts):
                 self._sample()
         update = update or self._land()

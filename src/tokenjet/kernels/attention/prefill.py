@@ -114,8 +114,8 @@ def prefill_attention_triton(
         parts: tuple[widen.Part, ...] = (widen.Part(cache, tables, tiles),)
         if widen.pays(qkv, cache, window):
             parts = widen.part(cache, tables, tiles, qkv.dtype)
-        for part in parts:
-            prefill_hopper.run(qkv, *part, *rest, part.tables.stride(0), **terms)
+        for pages, table, own in parts:
+            prefill_hopper.run(qkv, pages, table, own, *rest, table.stride(0), **terms)
     else:
         args = qkv, cache, tables, tiles, *rest, tables.stride(0)
         rows, keys = _tile_shape(qkv, terms["GROUP"], terms["SIZE"])
