@@ -7,6 +7,7 @@ import torch
 
 from tests import tiny
 from tokenjet import SamplingParams
+from tokenjet.kernels.attention import widen
 from tokenjet.layers import moe
 from tokenjet.runner import graphs
 
@@ -92,6 +93,18 @@ def test_fp8_is_as_accurate_as_on_the_cpu(tmp_path, layout, family):
         for device in ("cuda", "cpu")
     )
     assert on_gpu <= 1.25 * on_cpu
+
+
+def test_a_widened_prompt_beside_split_decodes_loses_no_accuracy(tmp_path, monkeypatch):
+    model = tiny.plain(tmp_path, "llama", **SIZES)
+    monkeypatch.setattr(widen, "FEWEST_KEYS", 300)
+
+    def error(fewest_tokens):
+        monkeypatch.setattr(widen, "FEWEST_TOKENS", fewest_tokens)
+        with model.llm(**SMALL, dtype="bfloat16", kv_cache_dtype="fp8") as llm:
+            return model.errors(tiny.generate(llm, tiny.prompts(900, 700, 40, 990), 24)).mean()
+
+    assert error(100) <= 1.25 * error(1000)
 
 
 def test_the_fused_moe_between_fp8_projections_is_as_accurate_as_on_the_cpu(tmp_path):

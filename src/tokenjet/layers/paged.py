@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tokenjet.kernels.attention import widen
 from tokenjet.kernels.attention.decode import decode_attention
 from tokenjet.kernels.attention.invariant import invariant_attention
 from tokenjet.kernels.attention.prefill import prefill_attention
@@ -102,7 +103,8 @@ class PagedBatch:
             args = *paging, work.rows, work.decode_lengths, work.columns, work.tiles, *terms
             invariant_attention(*args)
             return out
-        beside = work.tiles is not None
+        # A widened copy is freed while it is still read, so decodes could get its memory.
+        beside = work.tiles is not None and not widen.pays(qkv, cache.pages, layer.window)
         if work.tiles is not None:  # first, since they need whole SMs. Decodes fill the others
             prefill_attention(qkv, cache.pages, cache.tables, work.tiles, *terms)
         if work.decode_lengths is not None:
