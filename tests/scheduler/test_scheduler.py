@@ -412,3 +412,12 @@ def test_the_highest_priority_number_is_preempted_though_it_came_first(monkeypat
     urgent = driver.add([2], 38)
     driver.drain()
     assert list(driver.reasons) == [urgent, late] and driver.scheduler.stats().preemptions
+
+
+def test_drafts_that_find_no_blocks_are_left_out_and_preempt_nobody(monkeypatch):
+    monkeypatch.setattr("tokenjet.scheduler.scheduler.HEADROOM_TOKENS", 0)
+    driver = Driver(with_drafts(make_limits(16, 2, 32, 4, 4), 7), True, lambda: 7)
+    driver.add([1] * 4, 3)
+    driver.add([2] * 4, 12)
+    driver.drain()
+    assert driver.scheduler.stats().preemptions == 0

@@ -309,12 +309,14 @@ class Scheduler:
             if self._drafts and not self._drafts.with_masks:
                 drafted[state.masked[rows]] = 1
             counts = np.where(unread > 0, counts, drafted)
-        ends = starts + counts
         if not cache.has_room(fit, 2 * budget):  # for the step's tokens, and as many drafts
-            missing = cache.missing(rows[:fit], ends[:fit])
-            if missing.sum() > self._pool.num_free:
+            for wanted in (counts, np.where(unread > 0, counts, 1)):  # drafts preempt nobody
+                counts, missing = wanted, cache.missing(rows[:fit], (starts + wanted)[:fit])
+                if missing.sum() <= self._pool.num_free:
+                    break
+            else:
                 fit, left = min(fit, self._make_room(active, missing)), 0
-        rows, starts, ends = rows[:fit], starts[:fit], ends[:fit]
+        rows, starts, ends = rows[:fit], starts[:fit], (starts + counts)[:fit]
         state.planned[rows] = ends
         self._unpublished += rows[unread[:fit] > 0].tolist()
         cache.extend(rows, ends)
