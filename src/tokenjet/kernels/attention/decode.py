@@ -214,7 +214,7 @@ def decode_attention_triton(
         window, tables.stride(0), ahead, int(beside or prefix is not None),
     )
     if decode_fp8.suits(cache, group, count):
-        decode_fp8.run(grid, *args, **terms)
+        decode_fp8.run(grid, count, *args, **terms)
     else:
         keys, warps, stages = tile_for(cache, count)
         launch(

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenjet.kernels.attention.softmax import find_piece, outlast_previous, store_output, widen_fp8
+from tokenjet.kernels.attention.splits import UNEVEN
 from tokenjet.kernels.launch import (
     ampere,
     gl,
@@ -26,7 +27,6 @@ from tokenjet.kernels.launch import (
 )
 
 SIZE = 128  # of a head: eight threads' 16 bytes
-_STAGES = 2
 
 
 @gluon_jit()
@@ -175,6 +175,6 @@ def suits(cache: Tensor, group: int, count: int) -> bool:
     return cache.element_size() == 1 and cache.shape[4] == SIZE and group <= 16 and count > 1
 
 
-def run(grid: tuple[int, int], *args: Any, **terms: Any) -> None:
-    queries = max(power_of_two(terms["GROUP"]), 8)
-    launch(_decode_fp8, grid, *args, **terms, BG=queries, STAGES=_STAGES, num_warps=1)
+def run(grid: tuple[int, int], count: int, *args: Any, **terms: Any) -> None:
+    queries, stages = max(power_of_two(terms["GROUP"]), 8), 2 if count < UNEVEN else 4
+    launch(_decode_fp8, grid, *args, **terms, BG=queries, STAGES=stages, num_warps=1)

@@ -10,6 +10,7 @@ Ints = NDArray[np.int32]
 
 _FEWEST_KEYS = 64  # for one program
 _LONG_TILE = 128
+UNEVEN = 8  # sequences. From here on the longest sets the time, unless pieces are short
 
 
 def _key_bytes(cache: Tensor) -> int:
@@ -37,8 +38,6 @@ def tile_for(cache: Tensor, count: int) -> tuple[int, int, int]:
         return _LONG_TILE, 4, 3 if fp8 else 5
     if fp8 and heads <= 512 and card(cache).shared_bytes >= 200 << 10:
         return (128, 4, 5) if heads < 128 else (64, 2, 7)
-    if heads < 128:
-        return 64, 2, 3
     if heads <= 256:  # one or two an SM, where a lone warp saves the barriers' latency
         return 32, 1, 5
     # Two tiles in flight let the longest sequences keep memory busy once the rest have ended.
@@ -68,6 +67,9 @@ class Splitter:
         self._wave = cdiv(_resident_programs(cache), cache.shape[1])  # pieces that run at once
         self._splits = card(cache).capability > 0
         self._fp8 = cache.element_size() == 1
+        # For uneven batches up to a size: the waves of pieces to cut them into.
+        self._waves, heads = (4, 768) if self._fp8 else (3, 256)
+        self._largest_uneven = heads // cache.shape[1]
         self._lone = 0
         if _has_long_tiles(cache, 1):
             programs = _resident_programs(cache) // (2 if _key_bytes(cache) == 256 else 1)
@@ -75,7 +77,8 @@ class Splitter:
 
     def most_pieces(self, size: int) -> int:
         """For a launch that is padded to `size` sequences."""
-        return self._lone if size == 1 and self._lone else size + self._wave * (1 + self._fp8)
+        waves = self._waves if size >= UNEVEN else 1 + self._fp8
+        return self._lone if size == 1 and self._lone else size + self._wave * waves
 
     def count_pieces(self, keys: Ints, size: int) -> Ints:
         """For sequences with at most this many keys of their own, in a launch padded to `size`."""
@@ -84,6 +87,8 @@ class Splitter:
         if size == 1 and self._lone:  # a second tile costs less than merging two programs
             tiles = cdiv(keys.item(), _LONG_TILE)
             return np.array([min(tiles, self._lone) if tiles > 2 else 1], keys.dtype)
+        if UNEVEN <= size <= self._largest_uneven:
+            return -(-keys // max(cdiv(int(keys.sum()), self._wave * self._waves), _FEWEST_KEYS))
         span = max(cdiv(int(keys.sum()), self._wave), _FEWEST_KEYS)
         if self._fp8 and span > 256:
             span = max(cdiv(span, 2), 256)  # FP8 needs twice the programs to move as many bytes
