@@ -196,6 +196,8 @@ def _default(*args: Any) -> str:
             wanted.append(Tiled(tokens, 128, 256, 4))
         elif len(w) <= 16 * card(x).multiprocessors and (blocked or row_bytes > 4096):
             wanted.append(Tiled(tokens, 64, 256, 4, 4))
+        elif blocked and len(w) <= 64 * card(x).multiprocessors:
+            wanted.append(Tiled(tokens, 64, 256, 5, 2))
         wanted += [Tiled(tokens, 64, 512, 4), Tiled(tokens, 64, 256, 4)]
     elif (x.dtype != w.dtype and rows <= 256) or (gated and rows <= 128):
         # For cuBLAS, a weight that alone is FP8 must first be widened, which few rows do not repay.

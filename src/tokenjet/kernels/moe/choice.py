@@ -26,6 +26,7 @@ Runner = Dequantizing | Gemv | Grouped | Mxfp4Gemv
 _GEMV, _WIDE_GEMV = Gemv(Strip(16, 4), Strip(16, 4)), Gemv(Strip(32, 8), Strip(32, 8))
 # Best first, each with the highest load that it is chosen for. The last ones fit smaller cards.
 _FP8 = {
+    Grouped(Tile(16, 128, 5), Tile(16, 128, 3)): 0.5,
     Grouped(Tile(16, 256, 3), Tile(16, 128, 3)): 8,
     Grouped(Tile(16, 128, 4), Tile(16, 128, 4)): 8,
     Grouped(Tile(32, 256, 3), Tile(32, 128, 3, tma=True)): 16,
