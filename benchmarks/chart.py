@@ -1,4 +1,4 @@
-"""Draws the charts of docs/performance.md from its tables. Needs the `plot` extra."""
+"""Draws the chart of docs/performance.md from its table. Needs the `plot` extra."""
 
 import re
 from collections import defaultdict
@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
+ACROSS = 4
 CHART = re.compile(r"^!\[.*\]\((\S+)\)$", re.MULTILINE)
 ROW = re.compile(r"^\| (\S+) \| `(\w+)` \|.* ([\d.]+)× \|$", re.MULTILINE)
 
@@ -15,12 +16,14 @@ def draw(file: str, text: str) -> None:
     speedups = defaultdict(dict)
     for model, workload, speedup in ROW.findall(text):
         speedups[model][workload] = float(speedup)
-    size = 10, 1 + max(map(len, speedups.values())) / 4
+    lines = -(-len(speedups) // ACROSS)
+    size = 10, lines * (0.7 + max(map(len, speedups.values())) / 4)
     most = max(max(rows.values()) for rows in speedups.values())
-    figure, panels = plt.subplots(
-        1, len(speedups), figsize=size, sharex=True, sharey=True, layout="constrained"
-    )
-    for panel, (model, rows) in zip(panels, speedups.items(), strict=True):
+    figure, grid = plt.subplots(lines, ACROSS, figsize=size, sharey=True, layout="constrained")
+    panels = grid.flatten()
+    for spare in panels[len(speedups) :]:
+        spare.set_visible(False)
+    for panel, (model, rows) in zip(panels, speedups.items(), strict=False):
         ratios = list(rows.values())
         colours = ["#2a78b5" if ratio >= 1 else "#c8442f" for ratio in ratios]
         bars = panel.barh(list(rows), [ratio - 1 for ratio in ratios], left=1, color=colours)
