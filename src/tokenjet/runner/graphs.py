@@ -11,6 +11,7 @@ from tokenjet.runner.setup import Setup
 _GRAPH_TOKENS, _WIDE = 2048, 4096
 _LONE_PROMPT_TOKENS = 1024  # past this, a prompt hardly notices the kernels that decodes need
 _FEW_SEQUENCES = 64  # the head takes as long for these as for one
+_FEW_DRAFTED = 16  # the same, where each has logits for three drafts too
 
 
 class Decodes(IntEnum):
@@ -87,8 +88,8 @@ def draft_keys(setup: Setup, limits: DraftLimits | None) -> list[GraphKey]:
         most = min(setup.max_seqs, limits.most_tokens // (1 + drafts))
         for size in _ladder(most, *few, range(64, 128, 32), range(128, most, 64)) if most else ():
             keys.append(GraphKey(size * (1 + drafts), size, False, Decodes.SPLIT, drafts))
-    drafts = limits.lengths[-1]
-    for sequences in _ladder(limits.most_mixed_sequences, range(16, 17)):  # each has a head's cost
+    most, drafts = limits.most_mixed_sequences, limits.lengths[-1]
+    for sequences in sorted({min(_FEW_DRAFTED, most), most}):
         for tokens in _prompt_sizes(limits.most_mixed_tokens):
             if 1 < sequences <= tokens // (1 + drafts):
                 keys.append(GraphKey(tokens, sequences, True, Decodes.SPLIT, drafts))

@@ -19,9 +19,8 @@ from tokenjet.text.tokenizer import check_unicode
 
 # Checks run beside other clients' streams, so an answer's get this much of the CPU in all.
 _FIRST_SECONDS, _SECONDS_PER_CHAR = 0.05, 2e-5
-_ZERO_FRACTION = re.compile(
-    r"\.0+$"
-)  # JSON Schema takes 2.0 for an integer, and llguidance does not
+# JSON Schema takes 2.0 for an integer, and llguidance does not.
+_ZERO_FRACTION = re.compile(r"\.0+$")
 
 
 class _Number(str):

@@ -136,14 +136,13 @@ class MessagesBody(PartsBody):
         effort = (self.output_config or OutputConfig()).effort
         variables = reasoning_variables(effort if self.thinks else "none", "output_config.effort")
         forms = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
+        budget = self.thinking and self.thinking.budget_tokens
         return {
             "messages": messages,
             "tools": _tools(self.tools or []),
             "tool_choice": forms.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "thinking_budget": self.thinking.budget_tokens
-            if self.thinking and self.thinks
-            else None,
+            "thinking_budget": budget if self.thinks else None,
             "continue_final_message": bool(last.get("content")) and "tool_calls" not in last,
             "chat_template_kwargs": {"enable_thinking": self.thinks} | variables,
         }
