@@ -1,7 +1,7 @@
 from tokenjet.bench.model import print_profile
 from tokenjet.bench.profile import StepProfile, group_stages
 from tokenjet.kernels.moe import fused
-from tokenjet.kernels.sampling import adjust, cutoff, gumbel
+from tokenjet.kernels.sampling import adjust, cutoff, gumbel, nucleus
 
 STEP = [
     ("_prepare", 2.0),
@@ -45,6 +45,7 @@ def test_a_fused_moe_is_a_router_and_experts():
 
 def test_sampling_kernels_are_not_charged_to_the_head():
     kernels = adjust._adjust, cutoff._find_cutoffs, gumbel._sample_blocks, gumbel._pick_block
+    kernels += (nucleus.weigh_blocks,)
     step = [("_one_row", 40.0)] + [(kernel.fn.__name__, 1.0) for kernel in kernels]
     stages = group_stages(step, 1, [("lm_head", 38.0)], {})
-    assert {stage.name: stage.time_us for stage in stages} == {"lm_head": 40, "sampling": 4}
+    assert {stage.name: stage.time_us for stage in stages} == {"lm_head": 40, "sampling": 5}

@@ -106,10 +106,12 @@ def test_the_kernels_sample_what_the_cpu_does(device, monkeypatch, settings, mas
     assert run(device) == expected
 
 
-@pytest.mark.parametrize("top_p", [0.02, 0.4])
-def test_draws_outside_the_nucleus_give_way_to_the_best_inside(device, top_p):  # noqa: F811
-    count, vocab = 8, 9000
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.02, 0), (0.4, 0), (0.8, 0), (0.5, 6)])
+def test_draws_outside_the_nucleus_give_way_to_the_best_inside(device, top_p, top_k):  # noqa: F811
+    count, vocab = (8, 9000) if device.type == "cpu" else (96, 151_936)
     logits, rows = (2 * torch.randn(count, vocab)).bfloat16(), torch.arange(count).int()
+    logits[::2, 5000:5020] += 10  # most of the mass in one block
+    logits[1::4] /= 16
     state = torch.randint(2**31, (count, CELLS), dtype=torch.int32)
     state[:, 1:5].view(torch.float32)[:] = torch.tensor([0.9, 0, 0, 1])
 
@@ -119,10 +121,12 @@ def test_draws_outside_the_nucleus_give_way_to_the_best_inside(device, top_p):  
         op(*(x.to(place) for x in (logits, cutoffs, rows, rows)), tokens, *by_row)
         return tokens.tolist()
 
-    kept = oracle.TopPLogitsWarper(top_p)(None, logits.double() / 0.9).isfinite()
+    least = logits.float().topk(top_k)[0].amin(1) if top_k else torch.full((count,), -math.inf)
+    scores = logits.double().masked_fill(logits < least[:, None], -math.inf) / 0.9
+    kept = oracle.TopPLogitsWarper(top_p)(None, scores).isfinite()
     expected = draw(gumbel.sample_tokens, "cpu", logits.float().where(kept, math.inf).amin(1))
     state[:, 4].view(torch.float32)[:] = top_p
-    assert draw(gumbel.sample_tokens_triton, device, torch.full((count,), -math.inf)) == expected
+    assert draw(gumbel.sample_tokens_triton, device, least) == expected
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -28,7 +28,7 @@ _STAGES = {
     "norm": ("_rms_norm",),
     "rope": ("_rope_cache",),
     "experts": ("_route", "group", "row_mxfp4", "row_experts", "add_pairs"),
-    "sampling": ("_adjust", "_find_cutoffs", "_sample", "_pick"),
+    "sampling": ("_adjust", "_find_cutoffs", "_sample", "weigh_blocks", "_pick"),
     "inputs": ("_update_state", "_prepare", "Memcpy"),
 }
 

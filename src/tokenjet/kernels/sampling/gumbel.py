@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenjet.kernels.approx import exp2, log
+from tokenjet.kernels.approx import log
 from tokenjet.kernels.launch import (
+    card,
     cdiv,
     jit,
     launch,
@@ -23,6 +24,7 @@ from tokenjet.kernels.launch import (
     wait_for_inputs,
 )
 from tokenjet.kernels.sampling.cutoff import deferral, is_live, live_entries, nucleus
+from tokenjet.kernels.sampling.nucleus import bracket, in_nucleus, weigh_blocks
 from tokenjet.ops import custom_op
 
 
@@ -134,64 +136,53 @@ def _sample_blocks(
         tl.store(winners + at, winner)
 
 
-@jit()
-def _in_nucleus(
-    logit: tl.tensor, logits: tl.tensor, vocab: tl.tensor, cutoff: tl.tensor,
-    temperature: tl.tensor, top_p: tl.tensor, LANES: tl.constexpr,
-) -> tl.tensor:
-    """Whether those above `logit` have under `top_p` of the mass. It won a draw, so none is far."""
-    column = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
-    sharpness = 1.4426950408889634 / tl.maximum(temperature, 1e-30)
-    above, total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-    ahead = tl.load(logits + column, column < vocab, float("-inf"))
-    for start in range(8 * LANES, vocab + 8 * LANES, 8 * LANES):
-        x = ahead.to(tl.float32)
-        ahead = tl.load(logits + start + column, column < vocab - start, float("-inf"))
-        weights = tl.where(x < cutoff, 0.0, exp2((x - logit) * sharpness))
-        above += tl.sum(tl.where(x > logit, weights, 0.0), 1)
-        total += tl.sum(weights, 1)
-    above = tl.sum(above)
-    return (above == 0) | (above < top_p * tl.sum(total))
-
-
-# The best of all tokens is also the best of the nucleus, if it is in it. That takes one pass to
-# check, and holds with a chance of top_p. Otherwise no smaller logit is in it either, and the
-# blocks whose winners are ruled out draw again, as their turn comes.
+# The best of all tokens is also the best of the nucleus, if it is in it. That holds with a
+# chance of top_p. Otherwise no smaller logit is in it either, and the blocks whose winners are
+# ruled out draw again, as their turn comes.
 @jit("deferred", "defers", "stride")
 def _pick_block(
     scores: tl.tensor, winners: tl.tensor, logits: tl.tensor, cutoffs: tl.tensor, rows: tl.tensor,
     positions: tl.tensor, tokens: tl.tensor, settings: tl.tensor, seeds: tl.tensor,
     deferred: tl.tensor, defers: int, last_tokens: tl.tensor, seen: tl.tensor, token_ids: tl.tensor,
-    blocks: int, vocab: int, stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    probes: tl.tensor, masses: tl.tensor, blocks: int, vocab: int, stride: int,
+    BLOCKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    i, block = tl.program_id(0), tl.arange(0, BLOCKS)
+    i, block, four = tl.program_id(0), tl.arange(0, BLOCKS), tl.arange(0, 4)
     row = tl.load(rows + i)
     live = is_live(row, deferred, defers, stride)
     temperature = tl.load(settings + row * stride, live, 0.0)
     top_p = tl.load(settings + row * stride + 3, live, 1.0)
+    real = block < blocks
     wait_for_inputs(PDL)
-    score = tl.load(scores + i * blocks + block, live & (block < blocks), float("-inf"))
-    winner = tl.load(winners + i * blocks + block, live & (block < blocks), vocab - 1)
+    score = tl.load(scores + i * blocks + block, live & real, float("-inf"))
+    winner = tl.load(winners + i * blocks + block, live & real, vocab - 1)
+    probes, masses = probes + i * 4, masses + (i * blocks + block) * 4
+    probe = tl.load(probes + four)
+    above = tl.load(masses[:, None] + four[None, :], real[:, None], 0.0)
     best, token = _winner(score, winner, vocab)
     finite = tl.abs(best) < float("inf")
 
-    logits += i.to(tl.int64) * vocab
-    doubtful, ruled_out = finite & (temperature > 0) & (top_p < 1), float("-inf")
-    while doubtful:
-        logit = tl.load(logits + token).to(tl.float32)
-        if logit > ruled_out:
-            cutoff, ruled_out = tl.load(cutoffs + i), logit
-            doubtful = ~_in_nucleus(logit, logits, vocab, cutoff, temperature, top_p, BLOCK // 2)
-        if doubtful:
-            peers = token // BLOCK * BLOCK + tl.arange(0, BLOCK)
-            x = tl.load(logits + peers, peers < vocab, float("-inf")).to(tl.float32)
-            ids = _ids(token_ids, peers, vocab)
-            noisy = _perturb(x, ids, temperature, seeds + row * stride, positions + i)
-            best, peer = _winner(tl.where(x > ruled_out, noisy, float("-inf")), peers, vocab)
-            again = block == token // BLOCK
-            score, winner = tl.where(again, best, score), tl.where(again, peer, winner)
-            best, token = _winner(score, winner, vocab)
+    if finite & (temperature > 0) & (top_p < 1):
+        logits += i.to(tl.int64) * vocab
+        ruled_out, safe, allowed = bracket(probe, above, top_p)
+        doubtful = ruled_out > float("-inf")
+        while doubtful:
+            logit = tl.load(logits + token).to(tl.float32)
+            doubtful = logit < safe
+            if doubtful & (logit > ruled_out):
+                ruled_out, unit, totals = logit, tl.load(probes + 1), tl.load(masses, real, 0.0)
+                doubtful = ~in_nucleus(
+                    logit, logits, vocab, unit, totals, allowed, temperature, BLOCK
+                )
+            if doubtful:
+                peers = token // BLOCK * BLOCK + tl.arange(0, BLOCK)
+                x = tl.load(logits + peers, peers < vocab, float("-inf")).to(tl.float32)
+                ids = _ids(token_ids, peers, vocab)
+                noisy = _perturb(x, ids, temperature, seeds + row * stride, positions + i)
+                best, peer = _winner(tl.where(x > ruled_out, noisy, float("-inf")), peers, vocab)
+                again = block == token // BLOCK
+                score, winner = tl.where(again, best, score), tl.where(again, peer, winner)
+                best, token = _winner(score, winner, vocab)
 
     token = tl.where(finite, _ids(token_ids, token, vocab), -1)
     tl.store(tokens + i, tl.where(live, token, 0), row >= 0)
@@ -215,8 +206,15 @@ def sample_tokens_triton(
         _sample_blocks, (count, blocks), logits, cutoffs, rows, positions, *state, token_ids,
         scores, winners, vocab, stride, BLOCK=block, num_warps=8,
     )
+    weights = cutoffs.new_empty((count, 4)), cutoffs.new_empty((count, blocks, 4))
+    sizes = dict(BLOCKS=power_of_two(blocks), BLOCK=block)
+    programs = min(blocks, max(8 * card(logits).multiprocessors // count, 1))  # one wave
+    launch(
+        weigh_blocks, (count, programs), scores, winners, logits, cutoffs, rows, settings,
+        *state[2:], *weights, blocks, vocab, stride, **sizes, num_warps=4,
+    )
     launch(
         _pick_block, (count,), scores, winners, logits, cutoffs, rows, positions, tokens, *state,
-        last_tokens, seen, token_ids, blocks, vocab, stride, BLOCKS=power_of_two(blocks),
-        BLOCK=block, num_warps=16,
+        last_tokens, seen, token_ids, *weights, blocks, vocab, stride, **sizes, num_warps=16,
+        maxnreg=64,  # so that it fits beside the kernel ahead
     )
