@@ -76,10 +76,24 @@ def sample_tokens(
 
 
 @jit()
-def _scramble_triton(h: tl.tensor) -> tl.tensor:
-    h = (h ^ (h >> 16)) * 0x85EBCA6B
-    h = (h ^ (h >> 13)) * 0xC2B2AE35
+def _fold(h: tl.tensor) -> tl.tensor:
     return h ^ (h >> 16)
+
+
+@jit()
+def _stir(h: tl.tensor) -> tl.tensor:
+    h *= 0x85EBCA6B
+    return (h ^ (h >> 13)) * 0xC2B2AE35
+
+
+@jit()
+def _scramble_triton(h: tl.tensor) -> tl.tensor:
+    return _fold(_stir(_fold(h)))
+
+
+@jit()
+def _load_seed(at: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(at, live, 0).to(tl.uint32), tl.load(at + 1, live, 0).to(tl.uint32)
 
 
 @jit()
@@ -99,11 +113,11 @@ def _ids(token_ids: tl.tensor, token: tl.tensor, vocab: tl.tensor) -> tl.tensor:
 def _perturb(
     x: tl.tensor, token: tl.tensor, temperature: tl.tensor, seed: tl.tensor, position: tl.tensor
 ) -> tl.tensor:
-    low, high = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
-    key = _scramble_triton(_scramble_triton(low + 0x9E3779B9) + tl.load(position).to(tl.uint32))
-    second_key = _scramble_triton(_scramble_triton(key) ^ high)
-    bits = _scramble_triton(_scramble_triton(token.to(tl.uint32) + key) ^ second_key)
-    u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    key = _scramble_triton(_scramble_triton(seed[0] + 0x9E3779B9) + position.to(tl.uint32))
+    second_key = _scramble_triton(_scramble_triton(key) ^ seed[1])
+    # Two scrambles. The fold that ends one undoes that which begins the next, but for the key's.
+    bits = _fold(_stir(_stir(_fold(token.to(tl.uint32) + key)) ^ _fold(second_key)))
+    u = tl.minimum((bits >> 1).to(tl.float32) * 2.0**-31 + 2.0**-32, 1 - 2.0**-24)
     # -log(1 - u). The winners have the smallest u, where 1 - u would lose their digits.
     wait = tl.where(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -log(1.0 - u))
     return x - temperature * log(wait)
@@ -121,15 +135,18 @@ def _sample_blocks(
     row = tl.load(rows + i)
     live = is_live(row, deferred, defers, stride)
     temperature = tl.load(settings + row * stride, row >= 0, 0.0)
+    seed = _load_seed(seeds + row * stride, row >= 0)
     wait_for_inputs(PDL)
     if live:
+        # Volatile, or ptxas would start these two only once the logits have come.
+        position = tl.load(positions + i, volatile=True)
+        cutoff = tl.load(cutoffs + i, volatile=True)
         x = tl.load(logits + i.to(tl.int64) * vocab + token, token < vocab, float("-inf"))
         x = x.to(tl.float32)
         x = tl.where(x == x, x, float("inf"))  # so that NaN wins
         if temperature > 0:
-            ids = _ids(token_ids, token, vocab)
-            noisy = _perturb(x, ids, temperature, seeds + row * stride, positions + i)
-            x = tl.where(x < tl.load(cutoffs + i), float("-inf"), noisy)
+            x = tl.where(x < cutoff, float("-inf"), x)
+            x = _perturb(x, _ids(token_ids, token, vocab), temperature, seed, position)
         best, winner = _winner(x, token, vocab)
         at = i * tl.num_programs(1) + tl.program_id(1)
         tl.store(scores + at, best)
@@ -152,8 +169,9 @@ def _pick_block(
     live = is_live(row, deferred, defers, stride)
     temperature = tl.load(settings + row * stride, live, 0.0)
     top_p = tl.load(settings + row * stride + 3, live, 1.0)
-    real = block < blocks
+    seed, real = _load_seed(seeds + row * stride, live), block < blocks
     wait_for_inputs(PDL)
+    position = tl.load(positions + i)
     score = tl.load(scores + i * blocks + block, live & real, float("-inf"))
     winner = tl.load(winners + i * blocks + block, live & real, vocab - 1)
     probes, masses = probes + i * 4, masses + (i * blocks + block) * 4
@@ -177,8 +195,7 @@ def _pick_block(
             if doubtful:
                 peers = token // BLOCK * BLOCK + tl.arange(0, BLOCK)
                 x = tl.load(logits + peers, peers < vocab, float("-inf")).to(tl.float32)
-                ids = _ids(token_ids, peers, vocab)
-                noisy = _perturb(x, ids, temperature, seeds + row * stride, positions + i)
+                noisy = _perturb(x, _ids(token_ids, peers, vocab), temperature, seed, position)
                 best, peer = _winner(tl.where(x > ruled_out, noisy, float("-inf")), peers, vocab)
                 again = block == token // BLOCK
                 score, winner = tl.where(again, best, score), tl.where(again, peer, winner)
@@ -208,7 +225,7 @@ def sample_tokens_triton(
     )
     weights = cutoffs.new_empty((count, 4)), cutoffs.new_empty((count, blocks, 4))
     sizes = dict(BLOCKS=power_of_two(blocks), BLOCK=block)
-    programs = min(blocks, max(8 * card(logits).multiprocessors // count, 1))  # one wave
+    programs = min(blocks, max(8 * card(logits).multiprocessors // max(count, 1), 1))  # one wave
     launch(
         weigh_blocks, (count, programs), scores, winners, logits, cutoffs, rows, settings,
         *state[2:], *weights, blocks, vocab, stride, **sizes, num_warps=4,

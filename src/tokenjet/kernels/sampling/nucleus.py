@@ -41,7 +41,7 @@ def weigh_blocks(
     blocks: int, vocab: int, stride: int, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Write `probes [n, 4]`, -inf and then the three, and the `masses [n, blocks, 4]` above them."""
+    """Write `probes [n, 4]`, -inf and the three, and the `masses [n, blocks, 4]` above them."""
     i, peer, four = tl.program_id(0), tl.arange(0, BLOCKS), tl.arange(0, 4)
     let_next_start(PDL)
     row = tl.load(rows + i)
