@@ -662,6 +662,7 @@ CASES = {
     "add-ungated": add_call,
     "delta-decode": _p(delta_call, False, (1, 2), 128, BF16),
     "delta-decode-float32": _p(delta_call, False, (2, 6), 16, F32),
+    "delta-decode-64": _p(delta_call, False, (2, 2), 64, F16),
     "delta-verify": _p(
         draft_call, recurrent, "delta_verify", delta_cases.verify_args, (1, 2), 128, BF16
     ),

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tokenjet.kernels.delta.reference import advance, gated_norm, log_decay, silu, unit
+from tokenjet.kernels.delta.reference import advance, log_decay, silu
 from tokenjet.kernels.delta.state import locate, locate_matrix, sizes_of
-from tokenjet.kernels.launch import jit, launch, let_next_start, power_of_two, tl, wait_for_inputs
+from tokenjet.kernels.launch import gl, gluon_jit, launch, let_next_start, tl, wait_for_inputs
 from tokenjet.kernels.swiglu import sigmoid
 from tokenjet.ops import custom_op
 
@@ -30,84 +30,73 @@ def delta_decode(
             )
 
 
-@jit()
-def _fetch_past(
-    conv: tl.tensor, pool: tl.tensor, blocks: tl.tensor, table: tl.tensor, ring: tl.tensor,
-    head: tl.tensor, position: tl.tensor, RING_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    TAPS: tl.constexpr, SLABS: tl.constexpr, PAGE: tl.constexpr, BT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A head's earlier inputs and its weights, `[tap, size]`, and the place for its new input."""
-    d, tap = tl.arange(0, SIZE)[None, :], tl.arange(0, BT)[:, None]
-    line = ring + (position + 1 + tap) % TAPS * RING_HEADS + head
-    at = locate(pool, blocks, table, line, SLABS, PAGE, SIZE) + d
-    past = tl.load(at, (tap < TAPS - 1) & (position + tap >= TAPS - 1), 0.0)
-    weights = tl.load(conv + (head * SIZE + d) * TAPS + tap, tap < TAPS, 0.0)
-    to = locate(pool, blocks, table, ring + position % TAPS * RING_HEADS + head, SLABS, PAGE, SIZE)
-    return past, weights.to(tl.float32), to
-
-
-@jit()
-def _convolve(
-    past: tl.tensor, weights: tl.tensor, new: tl.tensor, TAPS: tl.constexpr
-) -> tl.tensor:
-    newest = tl.arange(0, past.shape[0])[:, None] == TAPS - 1
-    return silu(tl.sum(tl.where(newest, new[None, :], past) * weights, 0))
-
-
-@jit("blocks", "table_stride", "first")
+# In Gluon, since Triton's own layouts cost some thirty more barriers.
+@gluon_jit("blocks", "table_stride", "first")
 def _delta_decode(
     x: tl.tensor, gates: tl.tensor, conv: tl.tensor, log_rate: tl.tensor, bias: tl.tensor,
     gain: tl.tensor, eps: float, pool: tl.tensor, tables: tl.tensor, first: int, rows: tl.tensor,
     lengths: tl.tensor, out: tl.tensor, blocks: int, table_stride: int, x_stride: int,
     gates_stride: int, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    TAPS: tl.constexpr, SLABS: tl.constexpr, PAGE: tl.constexpr, BT: tl.constexpr,
-    PDL: tl.constexpr,
+    TAPS: tl.constexpr, SLABS: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     RING_HEADS: tl.constexpr = 2 * KEY_HEADS + HEADS
-    head, token, d = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)
+    WARPS: tl.constexpr = SIZE // 16
+    # A warp holds whole lines of the matrix, so only the sums over keys cross warps.
+    MATRIX: tl.constexpr = gl.BlockedLayout(
+        [SIZE // 8, 4], [128 // SIZE, SIZE // 4], [WARPS, 1], [1, 0]
+    )
+    DOWN: tl.constexpr = gl.SliceLayout(1, MATRIX)
+    ACROSS: tl.constexpr = gl.SliceLayout(0, MATRIX)
+    head, token, d = gl.program_id(0), gl.program_id(1).to(gl.int64), gl.arange(0, SIZE, ACROSS)
     let_next_start(PDL)
-    position = tl.load(lengths + token) - 1
+    # Volatile loads keep their place. Otherwise ptxas starts some only once others have come.
+    position, row = gl.load(lengths + token) - 1, gl.load(rows + token, volatile=True)
     if position < 0:
         wait_for_inputs(PDL)
         return
-    table, ring = tables + tl.load(rows + token) * table_stride, first + HEADS * SIZE
-    cells = locate_matrix(pool, blocks, table, first + head * SIZE, SLABS, PAGE, SIZE) + d[None, :]
-    matrix = tl.load(cells, position > 0, 0.0)
-    q_head = head // (HEADS // KEY_HEADS)
-    k_head, v_head = KEY_HEADS + q_head, 2 * KEY_HEADS + head
-    q, q_weight, q_to = _fetch_past(
-        conv, pool, blocks, table, ring, q_head, position, RING_HEADS, SIZE, TAPS, SLABS, PAGE, BT
-    )
-    k, k_weight, k_to = _fetch_past(
-        conv, pool, blocks, table, ring, k_head, position, RING_HEADS, SIZE, TAPS, SLABS, PAGE, BT
-    )
-    v, v_weight, v_to = _fetch_past(
-        conv, pool, blocks, table, ring, v_head, position, RING_HEADS, SIZE, TAPS, SLABS, PAGE, BT
-    )
-    gains = tl.load(gain + d).to(tl.float32)
-    own_rate, own_bias = tl.load(log_rate + head), tl.load(bias + head)
+    table, key = tables + row * table_stride, gl.arange(0, SIZE, DOWN)
+    lines = locate_matrix(pool, blocks, table, first + head * SIZE, SLABS, PAGE, SIZE, key)
+    matrix = gl.load(lines + d[None, :], position > 0, 0.0)
+
+    # Q, K, V and the gate lie end to end. The gate is convolved with a lone weight of 1.
+    cell = gl.arange(0, 4 * SIZE, gl.BlockedLayout([2], [32], [WARPS], [0]))
+    part, sharers = cell // SIZE, HEADS // KEY_HEADS
+    own = gl.where(part < 2, head // sharers + part * KEY_HEADS, 2 * KEY_HEADS + head)
+    channel = gl.where(part < 3, own, RING_HEADS + head) * SIZE + cell % SIZE
+    past = 0.0
+    for tap in gl.static_range(TAPS):
+        line = first + HEADS * SIZE + (position + 1 + tap) % TAPS * RING_HEADS + own
+        place = locate(pool, blocks, table, line, SLABS, PAGE, SIZE) + cell % SIZE
+        weight = gl.load(conv + channel * TAPS + tap, part < 3, 1.0).to(gl.float32)
+        if tap < TAPS - 1:
+            past += weight * gl.load(place, part < gl.where(position + tap < TAPS - 1, 0, 3), 0.0)
+    gains = gl.load(gain + d).to(gl.float32)
+    own_rate, own_bias = gl.load(log_rate + head), gl.load(bias + head)
     wait_for_inputs(PDL)
 
-    at, own_gates = x + token * x_stride + d, gates + token * gates_stride + head
-    q_new = tl.load(at + q_head * SIZE).to(tl.float32)
-    k_new = tl.load(at + k_head * SIZE).to(tl.float32)
-    v_new = tl.load(at + v_head * SIZE).to(tl.float32)
-    gate = tl.load(at + (RING_HEADS + head) * SIZE).to(tl.float32)
-    beta = sigmoid(tl.load(own_gates).to(tl.float32))
-    decay = tl.exp(log_decay(tl.load(own_gates + HEADS).to(tl.float32), own_rate, own_bias))
-    first_sharer = head % (HEADS // KEY_HEADS) == 0
-    tl.store(q_to + d, q_new, first_sharer)
-    tl.store(k_to + d, k_new, first_sharer)
-    tl.store(v_to + d, v_new)
+    gates += token * gates_stride + head
+    beta = sigmoid(gl.load(gates, volatile=True).to(gl.float32))
+    rate = gl.load(gates + HEADS, volatile=True).to(gl.float32)
+    new = gl.load(x + token * x_stride + channel, volatile=True).to(gl.float32)
+    decay = gl.exp(log_decay(rate, own_rate, own_bias))
+    gl.store(place, new, (part == 2) | ((part < 2) & (head % sharers == 0)))
+    mixed = gl.allocate_shared_memory(gl.float32, [4 * SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    mixed.store(silu(past + weight * new))
+    q_part, k_part = mixed.slice(0, SIZE), mixed.slice(SIZE, SIZE)
+    q, k = q_part.load(ACROSS), k_part.load(ACROSS)
+    v, gate = mixed.slice(2 * SIZE, SIZE).load(ACROSS), mixed.slice(3 * SIZE, SIZE).load(ACROSS)
+    q_down, k_down = q_part.load(DOWN)[:, None], k_part.load(DOWN)[:, None]
 
-    q, k = unit(_convolve(q, q_weight, q_new, TAPS)), unit(_convolve(k, k_weight, k_new, TAPS))
-    # Through q S and k S of the old matrix, so that neither sum waits for the other.
-    recalled = decay * tl.sum(matrix * k[:, None], 0)
-    found = decay * tl.sum(matrix * q[:, None], 0)
-    correction = beta * (_convolve(v, v_weight, v_new, TAPS) - recalled)
-    tl.store(cells, matrix * decay + k[:, None] * correction[None, :])
-    result = gated_norm(found + tl.sum(q * k) * correction, gate, gains, eps, SIZE)
-    tl.store(out + (token * HEADS + head) * SIZE + d, result.to(out.dtype.element_ty))
+    # Through q S and k S of the old matrix, with Q and K unscaled, so no sum waits for another.
+    q_scale, k_scale = gl.rsqrt(gl.sum(q * q, 0) + 1e-6), gl.rsqrt(gl.sum(k * k, 0) + 1e-6)
+    overlap = gl.sum(q * k, 0)
+    recalled, found = gl.split(gl.sum(gl.join(matrix * k_down, matrix * q_down), 0))
+    recalled, found = gl.convert_layout(recalled, ACROSS), gl.convert_layout(found, ACROSS)
+    correction = beta * k_scale * (v - decay * k_scale * recalled)
+    gl.store(lines + d[None, :], matrix * decay + k_down * correction[None, :])
+    found = (decay * found + overlap * correction) * (q_scale * SIZE**-0.5)
+    result = found * gl.rsqrt(gl.sum(found * found, 0) / SIZE + eps) * gains * gate
+    gl.store(out + (token * HEADS + head) * SIZE + d, result.to(out.dtype.element_ty))
 
 
 @delta_decode.register_kernel("cuda")
@@ -119,7 +108,7 @@ def delta_decode_triton(
     launch(
         _delta_decode, (len(bias), len(rows)), x, gates, conv, log_rate, bias, gain, eps, pool,
         tables, first, rows, lengths, out, pool.shape[1], tables.stride(0), x.stride(0),
-        gates.stride(0), **sizes_of(pool, conv, bias, gain), BT=power_of_two(conv.shape[1]),
-        num_warps=8 if len(gain) > 64 else 4,
+        gates.stride(0), **sizes_of(pool, conv, bias, gain),
+        num_warps=len(gain) // 16,
         maxnreg=128,  # two programs an SM, so that one computes while the other loads
     )

@@ -47,11 +47,12 @@ def locate(
 @jit()
 def locate_matrix(
     pool: tl.tensor, blocks: tl.tensor, table: tl.tensor, first: tl.tensor,
-    SLABS: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr,
+    SLABS: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, d: tl.tensor = None,
 ) -> tl.tensor:
     """A column of where its lines start. A `RUN` of them is in one page, which spares registers."""
     RUN: tl.constexpr = (PAGE // SIZE | SIZE) & -(PAGE // SIZE | SIZE)
-    d = tl.arange(0, SIZE)
+    if d is None:  # Gluon brings its own
+        d = tl.arange(0, SIZE)
     runs = locate(pool, blocks, table, first + d // RUN * RUN, SLABS, PAGE, SIZE)
     return (runs + d % RUN * SIZE)[:, None]
 
