@@ -647,6 +647,7 @@ CASES = {
     "latent-cache-fp8": _p(cache_latents_call, 768, 512, 64, BF16, fp8=True, kind="group"),
     "latent-cache-float32": _p(cache_latents_call, 72, 24, 12, F32, normed=False),
     "latent-absorb": _p(project_call, 3, 192, 512, BF16),
+    "latent-absorb-batch": _p(project_call, 64, 192, 128, BF16),
     "latent-expand": _p(project_call, 70, 512, 136, BF16, transposed=True),
     "latent-expand-fp8": _p(project_call, 17, 512, 40, BF16, transposed=True, kind="static"),
     "latent-decode": _p(latent_call, 20, 512, 64, BF16),

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels import cases, packed_cases
+from tests.kernels import cases, latent_cases, packed_cases
 from tests.kernels.cases import BF16, F32, FP8, TOLERANCE, ints
 from tests.kernels.checks import error, moved
 from tokenjet.kernels import launch
 from tokenjet.kernels.attention import invariant
 from tokenjet.kernels.attention.prefill import list_tiles, tile_tokens
 from tokenjet.kernels.gemm.linear import FP8_LINEAR, LINEAR, W8A16_LINEAR
+from tokenjet.kernels.latent.project import project_heads
 from tokenjet.kernels.moe.experts import EXPERTS, FP8_EXPERTS
 from tokenjet.kernels.packed.experts import PACKED_EXPERTS
 from tokenjet.kernels.packed.linear import PACKED_LINEAR
@@ -131,3 +132,12 @@ def test_every_allowed_tactic_gives_the_same_bits(name):
     assert error(first, tunable.reference(*calls[0])) <= 5e-2
     pairs = zip(runs[1:], results, strict=True)
     assert [(t.name, len(y)) for (t, _), y in pairs if not y.equal(first[-len(y) :])] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(192, 512), (512, 256)])
+def test_heads_are_projected_alike_in_any_batch(inputs, outputs):
+    args = latent_cases.project_args(70, inputs, outputs, BF16, inputs > outputs, None)
+    x, weight, _ = (moved(arg, "cuda") for arg in args)
+    whole = project_heads(x, weight, None)
+    assert all(torch.equal(project_heads(x[:n], weight, None), whole[:n]) for n in (1, 17, 64))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokenjet.kernels.attention.softmax import store_output
 from tokenjet.kernels.launch import (
+    card,
     cdiv,
     jit,
     launch,
@@ -17,8 +18,6 @@ from tokenjet.kernels.launch import (
 )
 from tokenjet.kernels.quantize import emit, empty_output
 from tokenjet.ops import custom_op
-
-_FEW_TOKENS = 64
 
 
 @custom_op("tokenjet::project_heads")
@@ -65,11 +64,16 @@ def project_heads_triton(x: Tensor, weight: Tensor, out_scale: Tensor | None) ->
     tokens, (heads, inputs, outputs) = len(x), weight.shape
     out = empty_output(x, heads * outputs, out_scale)
     # For few tokens, a program has read all of its weights by the time that its input is ready.
-    rows, columns, depth = (16, 32, 1024) if tokens <= _FEW_TOKENS else (128, 128, 128)
+    rows, columns, depth = 16, 32, 1024
+    if tokens > 64:
+        rows, columns, depth = 128, 128, 128
+    elif tokens > 16:
+        rows, columns, depth = 64, 64, 1024 if card(x).shared_bytes > 128 << 10 else 512
     launch(
         _project_heads, (cdiv(outputs, columns), heads, cdiv(tokens, rows)), x, weight, out,
         out_scale, tokens, *x.stride()[:2], *weight.stride(), K=inputs, N=outputs, BM=rows,
         BN=columns, BK=max(min(power_of_two(inputs), depth // x.element_size()), 16),
         num_warps=4 if rows == 16 else 8,
+        maxnreg=128 if tokens <= 64 else None,  # without a limit, ptxas loads a few at a time
     )
     return out
