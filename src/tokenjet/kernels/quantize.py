@@ -110,7 +110,7 @@ def _quantize(
 
 def launch_rows(
     kernel: object, x: Tensor, width: int, scale: Tensor | None, *args: object,
-    whole_rows: bool = False, per_warp: int = 512,
+    whole_rows: bool = False, per_warp: int = 512, maxnreg: int | None = None,
 ) -> Tensor:
     """Launch a kernel that ends in `store_row`, with `per_warp` columns for each warp."""
     out, kind = empty_output(x, width, scale), scale_kind(scale)
@@ -120,6 +120,7 @@ def launch_rows(
     launch(
         kernel, (x.shape[0], cdiv(width, block)), x, out, scale, width, *scale_strides(scale),
         *args, KIND=kind, BLOCK=block, num_warps=min(max(block // per_warp, 4), 16),
+        maxnreg=maxnreg,
     )
     return out
 

@@ -52,4 +52,6 @@ def add_normed_triton(
     dense: Tensor, sparse: Tensor, dense_gain: Tensor, sparse_gain: Tensor, eps: float
 ) -> Tensor:
     args = dense, dense.shape[1], None, sparse, dense_gain, sparse_gain, eps, sparse.shape[1]
-    return launch_rows(_add_normed, *args, whole_rows=True, per_warp=256)
+    # Unless it is given a limit, ptxas saves registers by loading the parts a few at a time.
+    limit = 64 if sparse.shape[1] > 1 else None
+    return launch_rows(_add_normed, *args, whole_rows=True, per_warp=256, maxnreg=limit)
