@@ -78,6 +78,7 @@ def rms_norm_triton(
     x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: Tensor | None
 ) -> Tensor:
     parts = 0 if delta is None else 1 if delta.dim() == 2 else delta.shape[1]
-    args = delta, weight, eps, parts
-    per_warp = 256 if parts > 1 else 512
-    return launch_rows(_rms_norm, x, x.shape[1], scale, *args, whole_rows=True, per_warp=per_warp)
+    args = x, x.shape[1], scale, delta, weight, eps, parts
+    # Unless it is given a limit, ptxas saves registers by loading the parts one at a time.
+    per_warp, limit = (256, 64) if parts > 1 else (512, None)
+    return launch_rows(_rms_norm, *args, whole_rows=True, per_warp=per_warp, maxnreg=limit)
