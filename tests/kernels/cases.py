@@ -33,13 +33,13 @@ from tokenjet.kernels.delta import verify as recurrent
 from tokenjet.kernels.delta.decode import delta_decode, delta_decode_triton
 from tokenjet.kernels.delta.prefill import delta_prefill, delta_prefill_triton
 from tokenjet.kernels.gemm import linear, scaled_mm, tactics
-from tokenjet.kernels.gemm.kernels import OneRow, Tiled
+from tokenjet.kernels.gemm.kernels import OneRow, Tiled, run_streamed
 from tokenjet.kernels.latent import attention as latent
 from tokenjet.kernels.latent import project
 from tokenjet.kernels.latent.cache import cache_latents, cache_latents_triton
 from tokenjet.kernels.moe import beside, experts, fused, mxfp4, route
 from tokenjet.kernels.moe.gemv import Strip
-from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.grouped_gemm import StreamedTile, Tile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.kernels.quantize import FP8, emit
 from tokenjet.kernels.sampling import adjust, cutoff, gumbel
@@ -543,9 +543,11 @@ _SPREAD = dict(pieces=[1] * 9, sharers=(0, 3, 8))
 _hopper_call = partial(attention_call, [1, 70, 2, 150], [90, 70, 641, 500], tile_rows=128)
 _GEMV = Gemv(Strip(16, 4), Strip(8, 4))
 _LOW = Grouped(Tile(16, 256, 3), Tile(16, 128, 3))
+_STREAMED = Grouped(StreamedTile(16, 64, 2), StreamedTile(16, 32, 2, depth=2))
 _NARROW = Grouped(Tile(32, 128, 3, tma=True), Tile(16, 128, 3, tma=True))
 _HIGH = Grouped(Tile(64, 256, 3, 8, sizes=2), Tile(64, 128, 3))
 _p = partial
+_fp8_stream = partial(gemm_call, run_streamed)
 _TWO_STAGES = Grouped(Tile(16, 128, 2), Tile(16, 128, 2))
 _plain_mixture = _p(mixture_call, form="plain")
 _fp8_experts = _p(experts_call, fp8_inputs=True)
@@ -563,6 +565,11 @@ CASES = {
     "swiglu-token": _p(row_op, "swiglu", "token", BF16, 2200),
     "quantize-group": _p(row_op, "quantize", "group", F32, 2200),
     "row": _p(gemm_call, _ROW, 1, 50, 300),
+    "gluon-stream-one": _p(gemm_call, run_streamed, 1, 50, 1088),
+    "gluon-stream-gated": _p(gemm_call, run_streamed, 7, 150, 576, F16, gated=True),
+    "gluon-stream-deep": _p(gemm_call, run_streamed, 40, 100, 1600),
+    "gluon-stream-fp8": _p(_fp8_stream, 2, 150, 2048, scales="row", gated=True, out="static"),
+    "gluon-stream-block": _p(_fp8_stream, 12, 256, 640, scales="block", gated=True, out="group"),
     "row-deep": _p(gemm_call, OneRow(4, 256, 4, depth=2), 1, 50, 300),
     "row-deep-short": _p(gemm_call, OneRow(4, 256, 4, depth=2), 1, 54, 100, gated=True),
     "row-block": _p(gemm_call, _ROW, 1, 320, 592, scales="block", gated=True, out="group"),
@@ -722,6 +729,9 @@ CASES = {
     "experts-two-stages-fp8": _p(_fp8_experts, _TWO_STAGES, "block", 20, 384, 256),
     "experts-high": _p(experts_call, _HIGH, "plain", 75, 200, 136, dtype=F16),
     "experts-high-fp8": _p(_fp8_experts, _HIGH, "block", 75, 384, 256),
+    "experts-gluon-stream": _p(experts_call, _STREAMED, "plain", 7, 128, 64, clamped=True),
+    "experts-gluon-stream-grouped": _p(_fp8_experts, _STREAMED, "token", 20, 128, 128, count=3),
+    "mixture-gluon-stream": _p(_fp8_mixture, [4, 1, -1], 256, 128, tactic=_STREAMED),
     "mixture-gemv": _p(_fp8_mixture, [4, -1], 256, 128, tactic=_GEMV),
     "mixture-shared": _p(
         _plain_mixture, [4, -1], 96, 32, sigmoid=True, shared="whole", tactic=_GEMV

@@ -10,11 +10,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
+import torch
 import triton.language as tl
 from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 _RUNNING = threading.Condition()  # held by the one warp group that runs
+_GROUP = threading.local()
 
 
 def _view(tensor, change):
@@ -56,18 +59,36 @@ class Barrier:
     def init(self, count):
         self.count, self.arrived = count, 0
 
-    def arrive(self, count=1):
-        self.arrived += count
+    def arrive(self, count=1, pred=True):
+        self.arrived += count * bool(pred)
         _RUNNING.notify_all()
+
+    def expect(self, size):
+        self.awaited = size
+
+    def deliver(self, size):
+        self.awaited -= size
+        self.arrive(self.awaited == 0)
 
     def wait(self, phase):
         parity = phase.__index__()
         assert _RUNNING.wait_for(lambda: self.arrived // self.count % 2 != parity, 60), "deadlock"
 
 
-def _warp_group(function, args):
+def _warp_group(group, warps):
+    _GROUP.warps = warps
     with _RUNNING:
-        function(*args)
+        group[0](*group[1])
+
+
+def _copy_tile(tiles, at, barrier, target):
+    """As the bulk copy engine does, with zeros for what lies outside the tensor."""
+    into = target.tensor.handle.data
+    spans = (slice(i := at.__index__(), i + n) for at, n in zip(at, tiles.block_shape, strict=True))
+    found = tiles.base[tuple(spans)].view(torch.uint8).numpy().view(into.dtype)
+    missing = [(0, n - own) for n, own in zip(tiles.block_shape, found.shape, strict=True)]
+    into[...] = np.pad(found, missing).reshape(into.shape)
+    barrier.deliver(into.nbytes)
 
 
 class Language:
@@ -76,7 +97,7 @@ class Language:
 
     def warp_specialize(self, groups, warps, registers):
         with ThreadPoolExecutor(len(groups)) as pool:
-            list(pool.map(_warp_group, *zip(*groups, strict=True)))
+            list(pool.map(_warp_group, groups, [4, *warps]))
 
     def thread_barrier(self):
         pass
@@ -124,7 +145,7 @@ class Copies:
     def mbarrier_arrive(self, barrier, increment_count):
         self.commit_group()
         self.wait_group(0)
-        barrier.arrive(128)
+        barrier.arrive(32 * _GROUP.warps)
 
     def wait_group(self, outstanding):
         while len(self._groups) > outstanding:
@@ -134,6 +155,7 @@ class Copies:
 
 class Hopper(threading.local):
     mbarrier = SimpleNamespace(**vars(Barrier), MBarrierLayout=lambda: Barrier)
+    tma = SimpleNamespace(async_copy_global_to_shared=_copy_tile)
 
     def __init__(self):
         self.async_copy, self._products = Copies(), []

@@ -129,9 +129,9 @@ def install(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def bf16(self, value):
-        data = _convert(np.float32([value]), tl.float32, tl.bfloat16).view(np.uint16)
-        return interpreter.TensorHandle(data, tl.bfloat16)
+    def constant(self, dtype, value):
+        data = _convert(np.float32([value]), tl.float32, dtype)
+        return interpreter.TensorHandle(data.view(interpreter._get_np_dtype(dtype)), dtype)
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
@@ -142,7 +142,9 @@ def install(monkeypatch):
         op = partialmethod(interpreter.InterpreterBuilder.binary_op, op=bound)
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, op)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "get_bf16", bf16, raising=False)
+    for dtype in (tl.bfloat16, tl.float8e4nv):
+        get = partialmethod(constant, dtype)
+        monkeypatch.setattr(interpreter.InterpreterBuilder, f"get_{dtype}", get, raising=False)
     monkeypatch.setattr(launch, "_describe", lambda device: H100)
     for name in ("gdc_wait", "gdc_launch_dependents"):
         monkeypatch.setattr(launch, name, lambda: None)

@@ -80,7 +80,9 @@ def test_the_second_one_token_gemm_refills_its_buffer(device):
     assert_matches(experts_call(tactics.Mxfp4Gemv(), "mxfp4", 1, 32, 1120, chosen=1), device)
 
 
-@pytest.mark.parametrize("case", ["mixture-gluon", "mixture-gemv", "mixture-low-fp8"])
+@pytest.mark.parametrize(
+    "case", ["mixture-gluon", "mixture-gemv", "mixture-low-fp8", "mixture-gluon-stream"]
+)
 def test_padding_gets_zeros_from_a_fused_moe_even_if_it_holds_nan(device, case):
     call = CASES[case]()
     x, *rest = (moved(arg, device) for arg in call.args)

@@ -110,9 +110,9 @@ def _join_pairs(
     source, gains = embedded, token_gain
     if half == 1:
         source, gains = features, feature_gain
-    let_next_start(PDL)
     gain = tl.load(gains + d, d < width, 0.0)
     wait_for_inputs(PDL)
+    let_next_start(PDL)  # only now, as in a pass's first norm
     normed = normalize_row(tl.load(source + token * width + d, d < width, 0.0), gain, width, eps)
     tl.store(out + (2 * token + half) * width + d, normed.to(out.dtype.element_ty), d < width)
 

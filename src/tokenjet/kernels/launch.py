@@ -25,11 +25,11 @@ try:
     from triton.experimental import gluon
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia import ampere, hopper
+    from triton.experimental.gluon.nvidia import hopper as hopper_host
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-    from triton.runtime.cache import triton_key
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton is for Linux only, and the CPU path runs without it.
-    triton = tl = gluon = gl = ampere = hopper = TensorDescriptor = None
+    triton = tl = gluon = gl = ampere = hopper = hopper_host = TensorDescriptor = None
 
 # What a kernel pulls into L2 while those ahead of it finish. More measured slower.
 PREFETCH_BYTES = 4 << 20
@@ -243,6 +243,6 @@ def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
 def preparing() -> Iterator[None]:
     """Meanwhile, have Triton hash its library and build its driver, as any first launch must."""
     with ThreadPoolExecutor(2) as pool:  # what fails here fails again at that launch
-        pool.submit(triton_key)
+        pool.submit(triton.runtime.cache.triton_key)
         pool.submit(lambda: triton.runtime.driver.active)
         yield

@@ -63,9 +63,11 @@ def _rms_norm(
     KIND: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    let_next_start(PDL)
+    if PARTS > 0:
+        let_next_start(PDL)
     gain = tl.load(weight + column, column < width, 0.0)
     wait_for_inputs(PDL)
+    let_next_start(PDL)  # only now in a pass's first norm: those behind read the step's lists early
     values = sum_row(x, delta, row, column, width, PARTS)
     if PARTS > 0:
         tl.store(x + (row * width + column), values, column < width)

@@ -21,6 +21,7 @@ def caches():
         for size, item_bytes in ((64, 2), (128, 1), (128, 2), (128, 4), (256, 2)):
             shape = 1, heads, 2, 16, size
             yield SimpleNamespace(shape=shape, is_cuda=True, element_size=lambda b=item_bytes: b)
+    yield SimpleNamespace(shape=(1, 1, 1, 16, 576), is_cuda=True, element_size=lambda: 2)  # latents
 
 
 def test_every_batch_has_room_for_its_pieces(card):

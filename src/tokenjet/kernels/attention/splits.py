@@ -60,6 +60,14 @@ def prefix_tile(cache: Tensor) -> tuple[int, int, int]:
     return queries, keys, 5 if item_bytes == 1 and size <= 128 else 3
 
 
+def _shortest_pieces(keys: Ints, most: int) -> Ints:
+    """Of which there are no more than `most`, which is at least twice the sequences."""
+    even = max(cdiv(int(keys.sum()), most), _FEWEST_KEYS)
+    counts = -(-keys // np.linspace(even, 2 * even, 9, dtype=keys.dtype)[:, None])
+    fitting: Ints = counts[(counts.sum(1) <= most).argmax()]
+    return fitting
+
+
 class Splitter:
     """Cuts the keys of decoding sequences into enough pieces to fill the GPU that holds `cache`."""
 
@@ -71,12 +79,16 @@ class Splitter:
         self._waves, heads = (4, 768) if self._fp8 else (3, 256)
         self._largest_uneven = heads // cache.shape[1]
         self._lone = 0
+        # Latent attention's programs take an SM each, and are slow to start.
+        self._whole_waves = card(cache).multiprocessors * (cache.shape[2] == 1)
         if _has_long_tiles(cache, 1):
             programs = _resident_programs(cache) // (2 if _key_bytes(cache) == 256 else 1)
             self._lone = max(programs // cache.shape[1], 1)
 
     def most_pieces(self, size: int) -> int:
         """For a launch that is padded to `size` sequences."""
+        if self._whole_waves:
+            return self._whole_waves * cdiv(2 * size, self._whole_waves)
         waves = self._waves if size >= UNEVEN else 1 + self._fp8
         return self._lone if size == 1 and self._lone else size + self._wave * waves
 
@@ -84,6 +96,8 @@ class Splitter:
         """For sequences with at most this many keys of their own, in a launch padded to `size`."""
         if not self._splits:
             return np.ones_like(keys)
+        if self._whole_waves:
+            return _shortest_pieces(keys, self.most_pieces(size))
         if size == 1 and self._lone:  # a second tile costs less than merging two programs
             tiles = cdiv(keys.item(), _LONG_TILE)
             return np.array([min(tiles, self._lone) if tiles > 2 else 1], keys.dtype)

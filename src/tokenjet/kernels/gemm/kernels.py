@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenjet.kernels.gemm.stream_plan import plan_dense
 from tokenjet.kernels.launch import (
     PREFETCH_BYTES,
     TensorDescriptor,
@@ -367,3 +368,15 @@ class Tiled:
         if split:
             add_splits(parts, out, bias)
         return _finish(out, out_scale)
+
+
+def run_streamed(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+    out: Tensor | None = None,
+) -> Tensor:
+    out, static = _output(x, w, out_scale, gated, dtype, out)
+    strides = *_broadcast_strides(x_scale), *_steps(w, w_scale)
+    plan = plan_dense(len(x), w, is_blocked(x_scale, w, w_scale))
+    plan.run(out, x, w, (x_scale, w_scale, bias, static), strides, gated)
+    return _finish(out, out_scale)

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenjet.kernels.gemm.kernels import OneRow, Tiled, is_blocked, widen
+from tokenjet.kernels.gemm import stream_plan
+from tokenjet.kernels.gemm.kernels import OneRow, Tiled, is_blocked, run_streamed, widen
 from tokenjet.kernels.launch import card, cdiv, power_of_two
 from tokenjet.kernels.quantize import FP8, GROUP, emit, scale_kind
 from tokenjet.kernels.swiglu import swiglu
@@ -119,6 +120,13 @@ def _row_takes(
     return len(x) == 1 and scaled and not is_invariant()
 
 
+def _stream_takes(
+    x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None, bias: Tensor | None,
+    out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
+) -> bool:
+    return len(x) <= 64 and x.dtype == w.dtype and stream_plan.suits(x, w) and not strict
+
+
 def _tile_takes(
     tile: Tiled, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None,
     bias: Tensor | None, out_scale: Tensor | None, gated: bool, dtype: torch.dtype, strict: bool,
@@ -170,6 +178,7 @@ TACTICS = [
     Tactic("any", ANY_SHAPE),
     Tactic("cublas", _library, _cublas_takes),
     Tactic("rowwise", partial(_library, by_row=True), _rowwise_takes),
+    Tactic("stream", run_streamed, _stream_takes),
     *(Tactic(str(row), row, _row_takes) for row in ROWS),
     *(Tactic(str(tile), tile, partial(_tile_takes, tile)) for tile in TILES),
 ]
@@ -190,6 +199,8 @@ def _default(*args: Any) -> str:
     blocked = args[2] is not None and is_blocked(args[2], w, args[3])
     if blocked and row_bytes <= 2048:
         wanted.insert(0, OneRow(8, 2048, 4))
+    if _stream_takes(*args) and stream_plan.pays(bucket_of(x), w, blocked):
+        return "stream"
     if rows <= 32:
         tokens = 16 if rows <= 16 else 32
         if gated or len(w) > 128 * card(x).multiprocessors:

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenjet.kernels.gemm import stream_plan
 from tokenjet.kernels.launch import card, power_of_two
 from tokenjet.kernels.moe.gemv import Strip
-from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.grouped_gemm import StreamedTile, Tile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.ops import Tactic, Tunable
 from tokenjet.ops.invariance import is_invariant
@@ -26,6 +27,7 @@ Runner = Dequantizing | Gemv | Grouped | Mxfp4Gemv
 _GEMV, _WIDE_GEMV = Gemv(Strip(16, 4), Strip(16, 4)), Gemv(Strip(32, 8), Strip(32, 8))
 # Best first, each with the highest load that it is chosen for. The last ones fit smaller cards.
 _FP8 = {
+    Grouped(StreamedTile(16, 64, 4), StreamedTile(16, 64, 6, depth=3)): 8,
     Grouped(Tile(16, 128, 5), Tile(16, 128, 3)): 0.5,
     Grouped(Tile(16, 256, 3), Tile(16, 128, 3)): 8,
     Grouped(Tile(16, 128, 4), Tile(16, 128, 4)): 8,
@@ -37,6 +39,7 @@ _FP8 = {
     Grouped(Tile(64, 128, 4), Tile(64, 128, 3)): None,
 }
 _PLAIN = {Grouped(tile, tile): most for tile, most in (
+    (StreamedTile(16, 64, 4), 8),
     (Tile(16, 128, 4), 8), (Tile(32, 128, 4, tma=True), 16), (Tile(32, 128, 4), 16),
     (Tile(64, 128, 4, tma=True), 64), (Tile(64, 128, 4), 64),
     (Tile(128, 256, 4, 8, tma=True), None), (Tile(128, 128, 3), None),
@@ -116,6 +119,9 @@ class Problem:
         return min(self.load / 2, 64) <= tokens <= max(4 * self.load, 16)
 
     def _fits(self, tile: Tile) -> bool:
+        if isinstance(tile, StreamedTile):
+            suits = all(stream_plan.suits(self.x, w) for w in (self.up, self.down))
+            return suits and self._near(tile.tokens)
         gpu, aligned = card(self.x), all(size % 16 == 0 for size in self._row_bytes)
         copies = not tile.tma or (gpu.has_hopper_features and aligned)
         return copies and tile.shared_bytes <= gpu.shared_bytes and self._near(tile.tokens)

@@ -1,0 +1,108 @@
+"""How the streamed GEMM divides a matrix among programs, as measured on an H100."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tokenjet.kernels.gemm.stream import streamed
+from tokenjet.kernels.launch import card, cdiv, hopper_host, launch, power_of_two
+from tokenjet.kernels.moe.pairs import activation
+from tokenjet.ops.invariance import is_invariant
+
+_TILE_BYTES = 64 * 128
+_SHORT = 128 << 10  # a program with no more weights than this leaves half its SM to the next GEMM
+_FLIGHT = {2: 2, 4: 2}  # by depth: the stages that may be on their way
+_LEAD = {2: 2, 4: 3}  # and those still to ask for when the next kernel may start
+_DEEP = 4, 200 << 10
+_SHALLOW = 2, 108 << 10
+
+
+class Sizes(NamedTuple):
+    """What the kernel is compiled for."""
+
+    tokens: int  # in a tile
+    fold: int
+    depth: int  # tiles in a stage of the ring
+    stages: int
+    halves: int  # 2 if gated
+    blocked: bool  # its scales go by 128 inputs
+    experts: int
+    experts_block: int
+    places: int
+    pairs_block: int
+    copier_registers: int
+
+
+class Plan(NamedTuple):
+    programs: int
+    tokens: int
+    fold: int
+    depth: int
+    shared_bytes: int
+    blocked: bool
+
+    def run(
+        self, out: Tensor, x: Tensor, w: Tensor, terms: tuple[Tensor | None, ...],
+        strides: tuple[int, ...], gated: bool, routing: tuple[Tensor | None, ...] = (None,) * 4,
+        limit: float = 0.0,
+    ) -> None:
+        """`terms`, `strides` and `routing` are runs of the kernel's arguments."""
+        ids, halves, width, piece = routing[0], 1 + gated, out.shape[1], 128 // w.element_size()
+        tokens, places = (len(x), 1) if ids is None else ids.shape
+        pieces, rows = w.view(-1, width, x.shape[1] // piece, piece), 64 // self.fold // halves
+        tiles = hopper_host.TensorDescriptor.from_tensor(
+            pieces, [halves, rows, self.fold, piece],
+            hopper_host.NVMMASharedLayout(128, 8 * w.element_size(), 4),
+        )
+        experts, columns = len(pieces) // halves, self.tokens * self.fold
+        stages = self.shared_bytes // (self.depth * (64 + columns) * (128 + 4 * self.blocked))
+        if ids is None:
+            turns = cdiv(pieces.shape[2], self.depth * self.fold)
+            stages = min(stages, cdiv(cdiv(width, rows), self.programs) * turns)
+        sizes = Sizes(
+            self.tokens, self.fold, self.depth, stages, halves, self.blocked, experts,
+            power_of_two(experts), places, power_of_two(self.tokens * places),
+            copier_registers=80 if self.blocked else 56,
+        )
+        registers = (168 if columns * self.depth > 64 else 104) if self.blocked else 64
+        launch(
+            streamed, (self.programs,), out, x, tiles, *terms, *routing, tokens, width,
+            pieces.shape[2], *strides, limit, min(_FLIGHT.get(self.depth, 2), stages),
+            _LEAD.get(self.depth, 2), ACT=activation(limit), SIZES=sizes,
+            maxnreg=max(registers, 96 * (columns == 64)),
+        )
+
+
+def suits(x: Tensor, w: Tensor) -> bool:
+    """Whether the kernel can run. Its order of summing depends on the tokens."""
+    whole = w.shape[-1] * w.element_size() % 128 == 0 and w.element_size() <= 2
+    return whole and card(x).capability == 90 and not is_invariant()
+
+
+def height_for(tokens: int, fold: int) -> int:
+    """A tile has eight columns or more. Each further height is a kernel to compile."""
+    return max(8 // fold, 2) if tokens <= 2 else max(power_of_two(tokens), 8)
+
+
+def plan_dense(tokens: int, w: Tensor, blocked: bool) -> Plan:
+    """Folding gives more SMs an equal share, and makes each copy more inputs."""
+    most = card(w).multiprocessors
+
+    def programs(fold: int) -> int:
+        items = cdiv(len(w) * fold, 64)
+        return cdiv(items, cdiv(items, most))
+
+    columns = {fold: fold * height_for(tokens, fold) for fold in (1, 2, 4, 8)}
+    folds = [fold for fold in columns if fold == 1 or columns[fold] <= (32 if blocked else 64)]
+    fold = max(folds, key=lambda fold: programs(fold) * (160 - columns[fold]))
+    short = w.nbytes <= _SHORT * programs(fold) and tokens <= 16
+    depth, shared_bytes = _SHALLOW if short else (2, _DEEP[1]) if blocked else _DEEP
+    return Plan(programs(fold), columns[fold] // fold, fold, depth, shared_bytes, blocked)
+
+
+def pays(tokens: int, w: Tensor, blocked: bool) -> bool:
+    """It does not if a few SMs would each read much. A split GEMM then spreads that."""
+    programs = plan_dense(tokens, w, blocked).programs
+    return programs >= 80 or w.nbytes <= _SHORT * programs
