@@ -25,12 +25,13 @@ def tokenizer(tmp_path, monkeypatch):
     class Watched:
         def __getattr__(self, name):
             def encode(texts, **options):
-                assert len(texts[0]) < 100_000
+                assert sum(map(len, texts)) < 100_000
                 return getattr(backend, name)(texts, **options)
 
             return encode if name.startswith("encode") else getattr(backend, name)
 
-    monkeypatch.setattr(tokenizer, "_backend", Watched())
+    for owner in (tokenizer, tokenizer._encoder):
+        monkeypatch.setattr(owner, "_backend", Watched())
     return tokenizer
 
 

@@ -4,7 +4,8 @@ import tokenizers
 
 from tokenjet.core.errors import ContextLengthError
 from tokenjet.text import Tokenizer
-from tokenjet.text.tokenizer import check_unicode, encode_with
+from tokenjet.text.pieces import encode_with
+from tokenjet.text.tokenizer import check_unicode
 
 # Tokenizing takes about 150 bytes of memory for each byte of text, however few tokens it makes.
 _SHORT_BYTES = 1 << 20

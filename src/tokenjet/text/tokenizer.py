@@ -12,6 +12,7 @@ import tokenizers
 
 from tokenjet.core.errors import CheckpointError, RequestError
 from tokenjet.source import Fields, read_fields, read_text
+from tokenjet.text.pieces import PieceEncoder, encode_with
 from tokenjet.text.vocabulary import Spelling
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -38,6 +39,7 @@ class Tokenizer:
         self.spelling = Spelling.of_decoder(json.loads(decoder.__getstate__()) if decoder else None)
         self._add_configured_tokens()
         self._follow_llama_settings()
+        self._encoder = PieceEncoder(self._backend)
 
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {id_: token.content for id_, token in added.items()}
@@ -58,7 +60,7 @@ class Tokenizer:
         """
         check_unicode(text, param)
         self._check_length(text, param, self._backend)
-        return encode_with(self._backend, text, add_special_tokens)
+        return self._encoder.encode(text, add_special_tokens)
 
     def encode_chat(self, text: str, controls: frozenset[int], places: Sequence[int]) -> list[int]:
         """As `encode` with no BOS, but a control token around one of `places` stays text.
@@ -210,14 +212,6 @@ class _TextEncoder:
             else:
                 token_ids.append(self._full_ids.get(token, token))
         return token_ids
-
-
-def encode_with(
-    backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
-) -> list[int]:
-    # Only the batch calls release the GIL.
-    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return encoding.ids
 
 
 def check_unicode(text: str, param: str) -> None:
