@@ -226,3 +226,11 @@ def test_users_with_different_names_stay_apart(prepare):
     assert prepare(showing("user"), [ann, ann]).prompt == "(user: Hi)(user: Hi)"
     named = "{% for m in messages %}({{ m.name }} says {{ m.content }}){% endfor %}"
     assert prepare(named, [ann, bo]).prompt == "(Ann says Hi)(Bo says Hi)"
+
+
+def test_a_chat_compiles_no_pattern(text_model, monkeypatch):
+    chat = ChatFormat(text_model("qwen").tokenizer)
+    chat.prepare(HI, SamplingParams())
+    with monkeypatch.context() as patch:
+        patch.setattr(re._compiler, "compile", None)
+        chat.prepare(HI, SamplingParams())

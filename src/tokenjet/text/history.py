@@ -32,6 +32,7 @@ _SYSTEM, _RESULT = "a system message", "a tool's result"
 _SPEAKER, _EMPTY_RESULT = "a user's name", "an empty result"
 _BLANK, _OPEN_TURN = "space beside a call", "the turn for the answer"
 _RESULT_ROLES = ("tool", "function", "ipython")
+_TRACER_NUMBER = re.compile(r"\d{8}")  # apart from its mark, or each chat would compile a pattern
 
 
 def fit(chat: Chat, render: Render, form: ToolText | None, generates: bool) -> Chat:
@@ -109,7 +110,8 @@ def _missing_parts(chat: Chat, render: Render) -> set[str]:
             message["tool_calls"] = [named(call, _CALL) for call in message["tool_calls"]]
     last = len(parts) - 1
     prompt = render(Chat(messages, [named(tool, _TOOLS) for tool in chat.tools]))
-    seen = dict.fromkeys(map(int, re.findall(rf"{mark}(\d{{8}})", prompt)))
+    numbers = filter(None, map(_TRACER_NUMBER.match, prompt.split(mark)[1:]))
+    seen = dict.fromkeys(int(number[0]) for number in numbers)
     missing = {part for index, part in enumerate(parts) if index not in seen}
     ends_in_result = messages[-1]["role"] in _RESULT_ROLES and last in seen
     if ends_in_result and parts[next(reversed(seen))] in (_PREAMBLE, _BLANK):
