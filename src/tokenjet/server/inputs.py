@@ -1,6 +1,7 @@
 """A protocol's request to the engine's, within the server's limits. It runs on threads."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +37,10 @@ class ModelText:
         if settings.skip_tokenizer_init:
             return cls(source)
         tokenizer = BoundedTokenizer(source.tokenizer_folder)
-        return cls(source, tokenizer, ChatFormat(tokenizer, *chat_options))
+        chat_format = ChatFormat(tokenizer, *chat_options)
+        with suppress(RequestError):  # or the first chat would wait for the template to compile
+            chat_format.prepare([{"role": "user", "content": "Hi"}], SamplingParams())
+        return cls(source, tokenizer, chat_format)
 
 
 @dataclass(frozen=True, slots=True)
