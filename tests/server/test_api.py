@@ -72,7 +72,7 @@ class MemoryExchange:
 
     def __init__(self, path, body, headers):
         self.path, self.headers, self._unread = path, headers, json.dumps(body).encode()
-        self.status, self.data = None, b""
+        self.status, self.data, self.writes = None, b"", []
 
     async def read(self):
         piece, self._unread = self._unread, b""
@@ -86,6 +86,7 @@ class MemoryExchange:
 
     async def write(self, data):
         self.data += data
+        self.writes.append(data)
 
     def can_write_now(self):
         return False
@@ -128,6 +129,19 @@ def test_an_added_api_gets_parts_in_order_and_keeps_its_own_keys_and_errors(toy_
             assert runs == ["reasoning", "content", "call", "content", "end"]
             assert await post("/parts", text=text, most=10**6) == (400, b"wrong most")
             assert await post("/parts", "other", text=text) == (401, b"wrong None")
+
+    asyncio.run(main())
+
+
+def test_the_last_token_and_the_end_of_a_stream_go_in_one_write(toy_model, monkeypatch):
+    body = dict(prompt="Hi", max_tokens=3, ignore_eos=True, stream=True)
+
+    async def main():
+        async with serving(toy_model, monkeypatch) as (api, _):
+            await api.handle(
+                http := MemoryExchange(COMPLETIONS, body, {"authorization": "Bearer k"})
+            )
+            assert b'"length"' in http.writes[-1] and http.writes[-1].endswith(b"[DONE]\n\n")
 
     asyncio.run(main())
 

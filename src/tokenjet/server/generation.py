@@ -82,9 +82,9 @@ class Generation:
         # The status waits for the first token, since the engine may yet refuse a grammar.
         await self._news()
         await self._http.start_stream(_STREAM_HEADERS)
-        unfinished = len(states)
+        unfinished, ending = len(states), b""
         try:
-            while unfinished:
+            while True:
                 await self._news()
                 taken, self._unsent = self._unsent, {}
                 deltas = {state.index: state.output(delta=True) for state in taken}
@@ -93,6 +93,9 @@ class Generation:
                     data = await self._pool.run(self._events, deltas)
                 else:
                     data = self._events(deltas)
+                if not unfinished:
+                    ending = data  # it goes out with the last events, in one write
+                    break
                 if data:
                     await self._http.write(data)
                 self._held.add_output(-sum(taken.values()))
@@ -101,7 +104,7 @@ class Generation:
         except Exception as error:
             data = self._reply.error_events(ApiError.of(error, self._request.field_names))
         self._caught_up = False
-        await self._http.write(data)
+        await self._http.write(ending + data)
 
     def _events(self, deltas: dict[int, RequestOutput]) -> bytes:
         events = []

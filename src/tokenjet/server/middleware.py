@@ -1,5 +1,6 @@
 """Around every route: the root path, CORS, request ids, status counts and the access log."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -50,7 +51,9 @@ class Middleware:
                 await self._gate.handle(seen)
             seen.status = seen.status or 200  # a stream that ran to its end
         finally:
-            self._record(seen, request_id, time.monotonic() - started)
+            # Afterwards, since the framework ends a stream only when this returns.
+            seconds = time.monotonic() - started
+            asyncio.get_running_loop().call_soon(self._record, seen, request_id, seconds)
 
     def _cors_headers(self, http: Exchange) -> dict[str, str]:
         settings, origin = self._settings, http.headers.get("origin")
