@@ -177,3 +177,15 @@ def test_warming_up_reaches_the_largest_step_and_leaves_the_engine_right(tmp_pat
         warm_up.run_every_size(runner)
         outputs = tiny.generate(llm, tiny.prompts(3, 19))
     assert model.errors(outputs).max() < 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_decode_step_like_the_last_sends_nothing(tmp_path, monkeypatch, device):
+    model = tiny.plain(tmp_path, "llama")
+    settings = dict(max_num_seqs=4, max_num_batched_tokens=24, kv_cache_memory_bytes=1 << 22)
+    with model.llm(dtype="float32", device=device, **settings) as llm:
+        state = with_graphs(llm, monkeypatch).state
+        state._first = copies = mock.Mock(wraps=state._first)
+        outputs = tiny.generate(llm, tiny.prompts(5), max_tokens=20)
+    assert copies.call_count == 4  # the prompt, the first decode, a new block, and the step after
+    assert model.errors(outputs).max() < 1e-3

@@ -23,7 +23,7 @@ from tokenjet.layers.paged import AttentionWork
 from tokenjet.runner import recurrent
 from tokenjet.runner.graphs import Decodes, GraphKey
 from tokenjet.runner.memory import CacheLayout
-from tokenjet.runner.ring import prefixes, ring
+from tokenjet.runner.ring import Slot, prefixes, ring
 from tokenjet.sampling.sampler import CELLS, Sampler
 from tokenjet.sampling.transfer import to_device
 from tokenjet.scheduler.cache.recurrent import SNAPSHOTS_PER_CHUNK
@@ -140,6 +140,7 @@ class DeviceState:
         )
         self._buffer = self._cells.new_zeros(self._spans(largest).writes.stop + _GRAIN)
         self._ring, self._first = ring(len(self._buffer), setup.device), prefixes(self._buffer)
+        self._held = b""  # what `_buffer` starts with, if that is known
 
         # Known tokens stay on the host and travel with the step that runs them.
         self._known: list[Ints] = [np.zeros(0, np.int32)] * shape[0]
@@ -186,6 +187,7 @@ class DeviceState:
             self._cells.view(-1).index_copy_(0, cells.long(), values)
             writes = writes[:0]
         staged, spans, count = next(self._ring), self._spans(key), len(plan.rows)
+        staged.array[: spans.writes.start] = 0  # between the parts too, for the comparison below
         to: Upload[Ints] = Upload._make(itemgetter(*spans)(staged.array))
         to.num_writes[0], to.writes[: writes.size] = len(writes), writes.ravel()
 
@@ -231,12 +233,20 @@ class DeviceState:
         if self._has_chunks(key):
             first = 0 if self._invariant else len(division.shares)
             recurrent.write_lists(to.recurrent, key, plan, to.offsets, first)
-        sent = cdiv(spans.writes.start + writes.size, _GRAIN) * _GRAIN
-        self._first(sent).copy_(staged.first(sent), non_blocking=True)
+        self._send(staged, spans.writes.start + writes.size, key)
+
+    def _send(self, staged: Slot, size: int, key: GraphKey) -> None:
+        """Most decode steps repeat the last upload, and a copy between graphs idles the GPU."""
+        content = staged.array[:size].tobytes()
+        if content != self._held:
+            self._held, sent = b"", cdiv(size, _GRAIN) * _GRAIN
+            self._first(sent).copy_(staged.first(sent), non_blocking=True)
+        self._held = b"" if key.drafts else content  # only drafters write to the buffer
 
     @torch.inference_mode()
     def upload_nothing(self) -> None:
         """A step that suits every key, and writes no KV. It spoils row 0's last token."""
+        self._held = b""
         self._buffer.zero_()
 
     def begin(self, key: GraphKey) -> tuple[Upload[Tensor], Tensor, list[AttentionWork]]:
