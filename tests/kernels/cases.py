@@ -18,6 +18,7 @@ from tokenjet.kernels import (
     gates,
     geglu,
     heads,
+    host_copy,
     ngram,
     prepare,
     quantize,
@@ -278,6 +279,11 @@ def prepare_call(lists=False):
     offsets = ints([0, 1, 2, 5, 5])
     rest += (torch.full((3, 8), 99, dtype=torch.int32)[:, :7],) * lists
     return Call.of(prepare.prepare_inputs, prepare.prepare_inputs_triton, *steps, offsets, *rest)
+
+
+def host_copy_call():
+    target, source = torch.zeros(700, dtype=torch.int32), torch.randperm(700).int()
+    return Call(host_copy.host_copy, host_copy.host_copy_triton, (target, source))
 
 
 def write_call():
@@ -691,6 +697,7 @@ CASES = {
     "prepare": prepare_call,
     "prepare-lists": _p(prepare_call, True),
     "write": write_call,
+    "host-copy": host_copy_call,
     "adjust": _p(adjust_call, 9001, F32),
     "adjust-masks": _p(adjust_call, 9001, BF16),
     "sample": _p(sample_call, 9001, BF16, True),

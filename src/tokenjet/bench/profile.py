@@ -29,7 +29,7 @@ _STAGES = {
     "rope": ("_rope_cache",),
     "experts": ("_route", "group", "row_mxfp4", "row_experts", "add_pairs"),
     "sampling": ("_adjust", "_find_cutoffs", "_sample", "weigh_blocks", "_pick"),
-    "inputs": ("_update_state", "_prepare", "Memcpy"),
+    "inputs": ("_update_state", "_prepare", "_host_copy", "Memcpy"),
 }
 
 

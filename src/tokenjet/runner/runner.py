@@ -18,6 +18,7 @@ from tokenjet.core.step import Admission, Ints, Limits, StepPlan, StepResult, To
 from tokenjet.drafters.base import StepView
 from tokenjet.graphs import Graph, GraphPool
 from tokenjet.kernels.delta.state import copy_blocks
+from tokenjet.kernels.host_copy import host_copy
 from tokenjet.layers.paged import AttentionWork, LayerState
 from tokenjet.model.decoder import Decoder
 from tokenjet.ops.invariance import invariance
@@ -153,7 +154,7 @@ class ModelRunner:
                 sampler.sample_deferred(plan, output.logits, output.lengths, output.tokens, masks)
             pooled = self._pooler.pool(plan, output.hidden, output.tokens) if self._pooler else None
             scores = sampler.score(plan, output.logits, output.tokens)
-            slot.first(output.tokens.numel()).copy_(output.tokens, non_blocking=True)
+            host_copy(slot.first(output.tokens.numel()), output.tokens)
             if slot.copied is not None:
                 slot.copied.record()
         tokens = slot.array[: len(plan.rows) * (1 + plan.num_drafts)].reshape(len(plan.rows), -1)

@@ -16,6 +16,7 @@ from tokenjet.core.speculative import MOST_DRAFTS
 from tokenjet.core.step import NO_TOKEN, Ints, StepPlan
 from tokenjet.kernels.attention.prefill import list_tiles, tile_tokens
 from tokenjet.kernels.attention.splits import Splitter, list_pieces
+from tokenjet.kernels.host_copy import host_copy
 from tokenjet.kernels.latent import attention as latents
 from tokenjet.kernels.launch import cdiv
 from tokenjet.kernels.prepare import update_state
@@ -240,7 +241,7 @@ class DeviceState:
         content = staged.array[:size].tobytes()
         if content != self._held:
             self._held, sent = b"", cdiv(size, _GRAIN) * _GRAIN
-            self._first(sent).copy_(staged.first(sent), non_blocking=True)
+            host_copy(self._first(sent), staged.first(sent))
         self._held = b"" if key.drafts else content  # only drafters write to the buffer
 
     @torch.inference_mode()

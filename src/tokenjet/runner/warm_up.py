@@ -10,6 +10,7 @@ from msgspec import structs
 from tokenjet.core.params import SamplingParams
 from tokenjet.core.step import Admission, StepPlan, TokenMasks
 from tokenjet.kernels import gemm
+from tokenjet.kernels.host_copy import host_copy
 from tokenjet.kernels.launch import cdiv
 from tokenjet.kernels.moe import choice
 from tokenjet.model.decoder import Decoder
@@ -63,6 +64,7 @@ def _run_every_size(runner: ModelRunner, whole: Decoder, adapted: bool) -> None:
     for key in sorted(keys, key=lambda key: key.tokens):
         output = runner.run(key._replace(adapters=adapted), keep_hidden=key.prompts)
     runner.state.sampler.warm_up(output.logits, output.lengths, output.tokens)
+    host_copy(output.tokens, output.tokens)
     if runner.speculator is not None:
         for key in draft_keys(setup, runner.drafts):
             runner.speculator.warm_up(runner.view(), runner.run(key._replace(adapters=adapted)))
