@@ -217,6 +217,9 @@ def _default(*args: Any) -> str:
         wanted.append(Tiled(128, 256, 128, 4, warps=8, tma=True))
     elif blocked and rows <= 128 and len(w) <= 16 * card(x).multiprocessors:
         wanted.append(Tiled(64, 64, 128, 6, 4, tma=True))  # cuBLAS would leave most SMs idle
+    elif rows <= 64:  # and it overlaps with no other kernel
+        narrow = [Tiled(64, 64, 256, 5, 2, tma=True)] * (len(w) <= 3072)
+        wanted += [*narrow, Tiled(64, 64, 256, 6, tma=True)]
     wanted.append("cublas")
     if is_invariant():
         wanted += sorted((tile for tile in TILES if tile.tma), key=partial(_tile_cost, x, w))
