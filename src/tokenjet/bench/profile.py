@@ -22,7 +22,7 @@ from tokenjet.layers.paged import LayerCache
 from tokenjet.runner import ModelRunner
 
 # Kernels are known by name. Each GEMM of the model must launch exactly one that matches this.
-_GEMM = re.compile(r"^_tiled|^_one_row|^nvjet|cutlass|xmma|^(?!grouped).*gem[mv]", re.IGNORECASE)
+_GEMM = re.compile(r"(?i)^(_tiled|_one_row|streamed|nvjet)|cutlass|xmma|^(?!grouped).*gem[mv]")
 _STAGES = {
     "attention": ("_decode", "_merge", "_prefill"),
     "norm": ("_rms_norm",),

@@ -238,12 +238,15 @@ def _barriers(STAGES: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     return barriers
 
 
-@gluon_jit("tokens", "width", "pieces", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "flight", "lead")
-def streamed(
+_VARYING = "tokens", "width", "pieces", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "flight", "lead"
+
+
+@gluon_jit(*_VARYING)
+def grouped_streamed(
     out: tl.tensor, x: tl.tensor, tiles: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor,
-    bias: tl.tensor, out_scale: tl.tensor, ids: tl.tensor, weights: tl.tensor, members: tl.tensor,
-    counts: tl.tensor, tokens: int, width: int, pieces: int, xs_m: int, xs_k: int, ws_n: int,
-    ws_k: int, ws_span: int, limit: float, flight: int, lead: int, ACT: tl.constexpr,
+    bias: tl.tensor, out_scale: tl.tensor, tokens: int, width: int, pieces: int, xs_m: int,
+    xs_k: int, ws_n: int, ws_k: int, ws_span: int, flight: int, lead: int, ids: tl.tensor,
+    weights: tl.tensor, members: tl.tensor, counts: tl.tensor, limit: float, ACT: tl.constexpr,
     SIZES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     free = _barriers(SIZES.stages, 1)
@@ -259,3 +262,17 @@ def streamed(
         (_copy_weights, (left, shape, tiles, w_scale, (ws_n, ws_k, ws_span), ids, counts,
                          (flight, lead), SIZES, PDL)),
     ], [2, 1], [SIZES.copier_registers, SIZES.copier_registers])
+
+
+# One matrix, under a name that a profile can tell from the experts'.
+@gluon_jit(*_VARYING)
+def streamed(
+    out: tl.tensor, x: tl.tensor, tiles: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor,
+    bias: tl.tensor, out_scale: tl.tensor, tokens: int, width: int, pieces: int, xs_m: int,
+    xs_k: int, ws_n: int, ws_k: int, ws_span: int, flight: int, lead: int, SIZES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    grouped_streamed(
+        out, x, tiles, x_scale, w_scale, bias, out_scale, tokens, width, pieces, xs_m, xs_k, ws_n,
+        ws_k, ws_span, flight, lead, None, None, None, None, 0.0, "silu", SIZES, PDL,
+    )

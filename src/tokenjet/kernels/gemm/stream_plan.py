@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tokenjet.kernels.gemm.stream import streamed
+from tokenjet.kernels.gemm.stream import grouped_streamed, streamed
 from tokenjet.kernels.launch import card, cdiv, hopper_host, launch, power_of_two
-from tokenjet.kernels.moe.pairs import activation
 from tokenjet.ops.invariance import is_invariant
 
 _TILE_BYTES = 64 * 128
@@ -45,12 +44,11 @@ class Plan(NamedTuple):
 
     def run(
         self, out: Tensor, x: Tensor, w: Tensor, terms: tuple[Tensor | None, ...],
-        strides: tuple[int, ...], gated: bool, routing: tuple[Tensor | None, ...] = (None,) * 4,
-        limit: float = 0.0,
+        strides: tuple[int, ...], gated: bool, routing: tuple[Any, ...] = (),
     ) -> None:
         """`terms`, `strides` and `routing` are runs of the kernel's arguments."""
-        ids, halves, width, piece = routing[0], 1 + gated, out.shape[1], 128 // w.element_size()
-        tokens, places = (len(x), 1) if ids is None else ids.shape
+        halves, width, piece = 1 + gated, out.shape[1], 128 // w.element_size()
+        tokens, places = routing[0].shape if routing else (len(x), 1)
         pieces, rows = w.view(-1, width, x.shape[1] // piece, piece), 64 // self.fold // halves
         tiles = hopper_host.TensorDescriptor.from_tensor(
             pieces, [halves, rows, self.fold, piece],
@@ -58,7 +56,7 @@ class Plan(NamedTuple):
         )
         experts, columns = len(pieces) // halves, self.tokens * self.fold
         stages = self.shared_bytes // (self.depth * (64 + columns) * (128 + 4 * self.blocked))
-        if ids is None:
+        if not routing:
             turns = cdiv(pieces.shape[2], self.depth * self.fold)
             stages = min(stages, cdiv(cdiv(width, rows), self.programs) * turns)
         sizes = Sizes(
@@ -67,10 +65,10 @@ class Plan(NamedTuple):
             copier_registers=80 if self.blocked else 56,
         )
         registers = (168 if columns * self.depth > 64 else 104) if self.blocked else 64
+        pacing = min(_FLIGHT.get(self.depth, 2), stages), _LEAD.get(self.depth, 2)
         launch(
-            streamed, (self.programs,), out, x, tiles, *terms, *routing, tokens, width,
-            pieces.shape[2], *strides, limit, min(_FLIGHT.get(self.depth, 2), stages),
-            _LEAD.get(self.depth, 2), ACT=activation(limit), SIZES=sizes,
+            grouped_streamed if routing else streamed, (self.programs,), out, x, tiles, *terms,
+            tokens, width, pieces.shape[2], *strides, *pacing, *routing, SIZES=sizes,
             maxnreg=max(registers, 96 * (columns == 64)),
         )
 

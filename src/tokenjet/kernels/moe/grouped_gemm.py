@@ -278,5 +278,6 @@ class StreamedTile(Tile):
         fold, programs = 64 // self.rows, card(x).multiprocessors
         height = min(height_for(len(ids), fold), self.tokens)
         plan = Plan(programs, height, fold, self.depth, self.shared_bytes, x_scales is not None)
-        terms, lists = (x_scales, matrix.scales, matrix.bias, None), groups or (None, None)
-        plan.run(out, x, matrix.weight, terms, strides, gated, (ids, weights, *lists), limit)
+        terms = x_scales, matrix.scales, matrix.bias, None
+        routing = ids, weights, *(groups or (None, None)), limit, activation(limit)
+        plan.run(out, x, matrix.weight, terms, strides, gated, routing)
