@@ -95,6 +95,13 @@ LORA_FLAGS = "--enable-lora --max-loras 8 --max-lora-rank 16 --lora-modules " + 
     f"{name}={{root}}/llama-8b-loras/{n}" for n, name in enumerate(ADAPTERS)
 )
 AGENTS, TEXT_ONLY = (*CHATS, "agent_16"), "--language-model-only"
+# transformers 5.17 moves the full layers' sizes to where vLLM 0.26 does not look. This undoes that.
+GEMMA_SIZES = dict(per_layer_config=None, global_head_dim=512, num_global_key_value_heads=2)
+# FlashAttention-3 has no heads of 512, so only the window layers can take it.
+GEMMA_KERNELS = dict(backend="TRITON_ATTN", backend_per_kind=dict(sliding_window="FLASH_ATTN"))
+GEMMA_FLAGS = shlex.join(
+    ["--hf-overrides", json.dumps(GEMMA_SIZES), "--attention-config", json.dumps(GEMMA_KERNELS)]
+)
 SETUPS = {
     "small": Setup("qwen3-0.6b", 21, tuple(WORKLOADS)),
     "fp8": Setup("llama-8b-fp8", 14, tuple(WORKLOADS), "--kv-cache-dtype fp8"),
@@ -112,9 +119,7 @@ SETUPS = {
     "qwen3.5": Setup(
         "qwen3.5-9b", 15, AGENTS, TEXT_ONLY, peer_flags="--gdn-prefill-backend triton"
     ),
-    "gemma4": Setup(
-        "gemma-4-26b-a4b", 18, AGENTS, TEXT_ONLY, peer_flags="--attention-backend TRITON_ATTN"
-    ),
+    "gemma4": Setup("gemma-4-26b-a4b", 18, AGENTS, TEXT_ONLY, peer_flags=GEMMA_FLAGS),
     "glm": Setup("glm-4.7-flash", 9, AGENTS),
 }
 COMMON = """--host 127.0.0.1 --served-model-name model --max-model-len 32768 --max-num-seqs 256
@@ -227,9 +232,19 @@ def end(server: subprocess.Popen) -> None:
     server.wait()
 
 
+async def meet_lengths(url: str, model: str, shrink: int) -> None:
+    """vLLM compiles its experts anew for some sizes of step, and their remainders. Not timed."""
+    async with aiohttp.ClientSession() as session:
+        for tokens, rest in itertools.product((600, 900, 3000), range(4)):
+            prompt = "".join(random.Random(tokens + rest).choices(WORDS, k=tokens // shrink + rest))
+            messages = [dict(role="user", content=prompt)]
+            await ask(session, url, SAMPLED | dict(model=model, messages=messages, max_tokens=4))
+
+
 async def race(name: str, url: str, workload: str, args: argparse.Namespace) -> dict:
     models, work = SETUPS[name.split(":")[1]].models, WORKLOADS[workload]
     warm_up = Workload(min(work.users, 64), 3, prompt=(16, 400), answer=(8, 24), body=work.body)
+    await meet_lengths(url, models[0], args.shrink)
     await load(url, warm_up, models, f"before {workload}", min(args.shrink, 4))
     row = await load(url, work, models, workload, args.shrink)
     return dict(zip(("engine", "setup"), name.split(":"), strict=True), workload=workload) | row
@@ -270,6 +285,6 @@ if __name__ == "__main__":
     parser.add_argument("--root", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--logs", type=Path, default=Path("/tmp"))
     parser.add_argument("--port", type=int, default=18400)
-    parser.add_argument("--wait", type=float, default=300, help="seconds that a start may take")
+    parser.add_argument("--wait", type=float, default=600, help="seconds that a start may take")
     parser.add_argument("--shrink", type=int, default=1, help="divide all sizes, for a dry run")
     uvloop.run(main(parser.parse_args()))
