@@ -225,8 +225,11 @@ def test_the_triton_kernels_run_a_whole_model_in_graphs(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_published_head_sizes_err_at_most_twice_as_much_as_transformers(tmp_path):
-    model = with_fixed_routes(tiny.plain(tmp_path, "glm4_moe_lite", **PUBLISHED_HEADS))
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm4_moe"])
+def test_published_head_sizes_err_at_most_twice_as_much_as_transformers(tmp_path, family):
+    plain = dict(hidden_size=256, num_attention_heads=24, head_dim=128, moe_intermediate_size=128)
+    sizes = PUBLISHED_HEADS if "lite" in family else plain | dict(max_position_embeddings=1024)
+    model = with_fixed_routes(tiny.plain(tmp_path, family, **sizes))
     settings = dict(max_num_seqs=4, max_num_batched_tokens=256, kv_cache_memory_bytes=1 << 28)
     with model.llm(dtype="bfloat16", device="cuda", **settings) as llm:
         outputs = converse(llm, 464, 64)

@@ -119,7 +119,7 @@ def test_the_triton_kernels_run_a_whole_gemma(tmp_path, interpreted):  # noqa: F
 )
 def test_fp8_weights_are_within_fp8s_error(tmp_path, name, layout):
     family, config = MODELS[name]
-    config |= dict(rope_parameters=None) if name == "phi3" else {}
+    config = config | (dict(rope_parameters=None) if name == "phi3" else {})
     model = tiny.fp8(tmp_path, layout, family, **config)
     assert_within_fp8_error(model, span=128 if layout == "block" else 1 << 20)
 
@@ -266,10 +266,20 @@ def test_other_variants_are_refused_by_name(tmp_path, config, told):
         open_model(tmp_path)
 
 
+REAL_HEADS = {
+    "gemma3": dict(head_dim=256, query_pre_attn_scalar=256),
+    "gemma4 experts": dict(head_dim=256, global_head_dim=512),
+    "gemma4 small": dict(head_dim=256, global_head_dim=512),
+    "phi3": dict(hidden_size=768),  # heads of 96
+    "ministral3": dict(head_dim=128),
+    "smollm3": dict(hidden_size=1024),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemma4 experts", "gemma4 small"])
+@pytest.mark.parametrize("name", REAL_HEADS)
 def test_real_head_sizes_on_a_gpu_err_at_most_twice_as_much_as_transformers(tmp_path, name):
-    sizes = dict(hidden_size=256, intermediate_size=384, head_dim=256, global_head_dim=512)
+    sizes = dict(hidden_size=256, intermediate_size=384) | REAL_HEADS[name]
     sizes |= dict(num_attention_heads=8, sliding_window=300, max_position_embeddings=1024)
     model, prompts = made(tmp_path, name, **sizes), tiny.prompts(7, 1, 299, 301, 700)
     small = dict(max_num_seqs=6, max_num_batched_tokens=256, kv_cache_memory_bytes=1 << 28)
