@@ -244,7 +244,6 @@ async def meet_lengths(url: str, model: str, shrink: int) -> None:
 async def race(name: str, url: str, workload: str, args: argparse.Namespace) -> dict:
     models, work = SETUPS[name.split(":")[1]].models, WORKLOADS[workload]
     warm_up = Workload(min(work.users, 64), 3, prompt=(16, 400), answer=(8, 24), body=work.body)
-    await meet_lengths(url, models[0], args.shrink)
     await load(url, warm_up, models, f"before {workload}", min(args.shrink, 4))
     row = await load(url, work, models, workload, args.shrink)
     return dict(zip(("engine", "setup"), name.split(":"), strict=True), workload=workload) | row
@@ -263,7 +262,9 @@ async def main(args: argparse.Namespace) -> None:
             flush=True,
         )
         for name in itertools.compress(urls, up):
-            for workload in args.only or SETUPS[name.split(":")[1]].workloads:
+            setup = SETUPS[name.split(":")[1]]
+            await meet_lengths(urls[name], setup.models[0], args.shrink)
+            for workload in args.only or setup.workloads:
                 try:
                     print(
                         "SERVED",
