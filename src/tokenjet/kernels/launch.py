@@ -31,6 +31,9 @@ try:
 except ImportError:  # Triton is for Linux only, and the CPU path runs without it.
     triton = tl = gluon = gl = ampere = hopper = hopper_host = TensorDescriptor = None
 
+if gl is not None and not hasattr(gl, "thread_barrier"):  # Triton 3.7 renamed it
+    gl.thread_barrier = gl.barrier
+
 # What a kernel pulls into L2 while those ahead of it finish. More measured slower.
 PREFETCH_BYTES = 4 << 20
 
