@@ -10,7 +10,6 @@ from tokenjet.kernels.gemm.stream import grouped_streamed, streamed
 from tokenjet.kernels.launch import card, cdiv, hopper_host, launch, power_of_two
 from tokenjet.ops.invariance import is_invariant
 
-_TILE_BYTES = 64 * 128
 _SHORT = 128 << 10  # a program with no more weights than this leaves half its SM to the next GEMM
 _FLIGHT = {2: 2, 4: 2}  # by depth: the stages that may be on their way
 _LEAD = {2: 2, 4: 3}  # and those still to ask for when the next kernel may start
@@ -59,17 +58,19 @@ class Plan(NamedTuple):
         if not routing:
             turns = cdiv(pieces.shape[2], self.depth * self.fold)
             stages = min(stages, cdiv(cdiv(width, rows), self.programs) * turns)
+        # As few as do not spill, so that other kernels fit beside it.
+        light = self.depth == 2 and columns <= 32 and not (self.blocked or routing)
+        registers = 64 if light else 168 if self.blocked and columns * self.depth > 64 else 104
         sizes = Sizes(
             self.tokens, self.fold, self.depth, stages, halves, self.blocked, experts,
             power_of_two(experts), places, power_of_two(self.tokens * places),
-            copier_registers=80 if self.blocked else 56,
+            copier_registers=56 if light else 80,
         )
-        registers = (168 if columns * self.depth > 64 else 104) if self.blocked else 64
         pacing = min(_FLIGHT.get(self.depth, 2), stages), _LEAD.get(self.depth, 2)
         launch(
             grouped_streamed if routing else streamed, (self.programs,), out, x, tiles, *terms,
             tokens, width, pieces.shape[2], *strides, *pacing, *routing, SIZES=sizes,
-            maxnreg=max(registers, 96 * (columns == 64)),
+            maxnreg=registers,
         )
 
 
