@@ -60,7 +60,8 @@ class Plan(NamedTuple):
             stages = min(stages, cdiv(cdiv(width, rows), self.programs) * turns)
         # As few as do not spill, so that other kernels fit beside it.
         light = self.depth == 2 and columns <= 32 and not (self.blocked or routing)
-        registers = 64 if light else 168 if self.blocked and columns * self.depth > 64 else 104
+        most = 168 if self.blocked else 128
+        registers = 64 if light else most if columns == 64 else 104
         sizes = Sizes(
             self.tokens, self.fold, self.depth, stages, halves, self.blocked, experts,
             power_of_two(experts), places, power_of_two(self.tokens * places),
