@@ -40,7 +40,8 @@ from tokenjet.kernels.latent import project
 from tokenjet.kernels.latent.cache import cache_latents, cache_latents_triton
 from tokenjet.kernels.moe import beside, experts, fused, mxfp4, route
 from tokenjet.kernels.moe.gemv import Strip
-from tokenjet.kernels.moe.grouped_gemm import StreamedTile, Tile
+from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.streamed import StreamedTile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.kernels.quantize import FP8, emit
 from tokenjet.kernels.sampling import adjust, cutoff, gumbel

@@ -41,8 +41,8 @@ def test_a_long_lone_sequence_uses_most_multiprocessors(card):
         assert pieces * cache.shape[1] > 0.8 * card.multiprocessors
 
 
-def test_only_batches_that_start_at_once_prefetch_and_within_the_limit(card):
+def test_large_batches_do_not_prefetch_and_a_lone_sequence_keeps_to_the_limit(card):
     for cache in caches():
         heads, size = cache.shape[1], cache.shape[4] * cache.element_size()
-        assert keys_ahead(cache, 512, 1) == keys_ahead(cache, 0, 1) == 0
+        assert keys_ahead(cache, 4 * card.multiprocessors + 1, 1) == keys_ahead(cache, 0, 1) == 0
         assert keys_ahead(cache, 1, 1) * heads * 2 * size <= PREFETCH_BYTES

@@ -1,6 +1,6 @@
 """The GEMM for a few tokens on Hopper, dense or of experts, which keeps memory busy throughout.
 
-An SM has at most one program. One warp of it copies weights into a ring, and starts to before the
+There is at most one program for each SM. One warp copies weights into a ring, and starts before the
 inputs exist: while the GEMM ahead ends, and while the short kernels between them run. Two warps
 copy the inputs, and four multiply.
 

@@ -11,10 +11,7 @@ from tokenjet.kernels.launch import card, cdiv, hopper_host, launch, power_of_tw
 from tokenjet.ops.invariance import is_invariant
 
 _SHORT = 128 << 10  # a program with no more weights than this leaves half its SM to the next GEMM
-_FLIGHT = {2: 2, 4: 2}  # by depth: the stages that may be on their way
-_LEAD = {2: 2, 4: 3}  # and those still to ask for when the next kernel may start
-_DEEP = 4, 200 << 10
-_SHALLOW = 2, 108 << 10
+_SHALLOW_BYTES, _DEEP_BYTES = 108 << 10, 200 << 10
 
 
 class Sizes(NamedTuple):
@@ -41,11 +38,22 @@ class Plan(NamedTuple):
     shared_bytes: int
     blocked: bool
 
+    @property
+    def _pacing(self) -> tuple[int, int]:
+        """The stages that may be on their way, and those left when the next kernel may start.
+
+        A shallow ring fills beside other kernels, which it must not hold up. A deep one leaves no
+        room for the next GEMM, which so can queue for its SM long before.
+        """
+        if self.shared_bytes == _SHALLOW_BYTES:
+            return 1, 2
+        return 3 if self.depth == 2 else 2, 99
+
     def run(
         self, out: Tensor, x: Tensor, w: Tensor, terms: tuple[Tensor | None, ...],
         strides: tuple[int, ...], gated: bool, routing: tuple[Any, ...] = (),
     ) -> None:
-        """`terms`, `strides` and `routing` are runs of the kernel's arguments."""
+        """`terms` are the kernel's scales and bias, and `routing` the arguments of experts."""
         halves, width, piece = 1 + gated, out.shape[1], 128 // w.element_size()
         tokens, places = routing[0].shape if routing else (len(x), 1)
         pieces, rows = w.view(-1, width, x.shape[1] // piece, piece), 64 // self.fold // halves
@@ -67,11 +75,11 @@ class Plan(NamedTuple):
             power_of_two(experts), places, power_of_two(self.tokens * places),
             copier_registers=56 if light else 80,
         )
-        pacing = min(_FLIGHT.get(self.depth, 2), stages), _LEAD.get(self.depth, 2)
+        flight, lead = self._pacing
         launch(
             grouped_streamed if routing else streamed, (self.programs,), out, x, tiles, *terms,
-            tokens, width, pieces.shape[2], *strides, *pacing, *routing, SIZES=sizes,
-            maxnreg=registers,
+            tokens, width, pieces.shape[2], *strides, min(flight, stages), lead, *routing,
+            SIZES=sizes, maxnreg=registers,
         )
 
 
@@ -98,11 +106,13 @@ def plan_dense(tokens: int, w: Tensor, blocked: bool) -> Plan:
     folds = [fold for fold in columns if fold == 1 or columns[fold] <= (32 if blocked else 64)]
     fold = max(folds, key=lambda fold: programs(fold) * (160 - columns[fold]))
     short = w.nbytes <= _SHORT * programs(fold) and tokens <= 16
-    depth, shared_bytes = _SHALLOW if short else (2, _DEEP[1]) if blocked else _DEEP
+    depth, shared_bytes = (2, _SHALLOW_BYTES) if short else (2 if blocked else 4, _DEEP_BYTES)
     return Plan(programs(fold), columns[fold] // fold, fold, depth, shared_bytes, blocked)
 
 
 def pays(tokens: int, w: Tensor, blocked: bool) -> bool:
     """It does not if a few SMs would each read much. A split GEMM then spreads that."""
+    if tokens == 1 and w.nbytes > 256 << 20:  # a GEMV of that size is at the floor
+        return False
     programs = plan_dense(tokens, w, blocked).programs
-    return programs >= 80 or w.nbytes <= _SHORT * programs
+    return programs >= 64 or w.nbytes <= _SHORT * programs

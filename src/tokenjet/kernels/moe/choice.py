@@ -16,7 +16,8 @@ from torch import Tensor
 from tokenjet.kernels.gemm import stream_plan
 from tokenjet.kernels.launch import card, power_of_two
 from tokenjet.kernels.moe.gemv import Strip
-from tokenjet.kernels.moe.grouped_gemm import StreamedTile, Tile
+from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.streamed import StreamedTile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.ops import Tactic, Tunable
 from tokenjet.ops.invariance import is_invariant

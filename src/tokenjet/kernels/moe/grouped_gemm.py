@@ -10,11 +10,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenjet.kernels.eviction import read_tiles_once
-from tokenjet.kernels.gemm.stream_plan import Plan, height_for
 from tokenjet.kernels.launch import (
     TensorDescriptor,
-    card,
     cdiv,
     jit,
     launch,
@@ -139,8 +136,6 @@ def grouped_gemm(
     PDL: tl.constexpr,
 ) -> None:
     tile = tl.program_id(1)
-    if w_tiles is not None and BM == 16:
-        read_tiles_once()
     # The second GEMM starts after the first one's wait, so it can find its tile before its own.
     if GATED:
         wait_for_inputs(PDL)
@@ -253,31 +248,3 @@ class Tile:
     ) -> Tensor:
         self._launch(x, x_scales, down, out, None, ids, weights, groups, 0.0, False)
         return out
-
-
-@dataclass(frozen=True, slots=True)
-class StreamedTile(Tile):
-    """The same by the streamed GEMM, whose stages have `depth` tiles of 64 folded rows."""
-
-    depth: int = 4
-
-    def __str__(self) -> str:
-        return f"stream-m{self.tokens}-n{self.rows}-d{self.depth}-s{self.stages}"
-
-    @property
-    def shared_bytes(self) -> int:
-        return (64 + self.tokens * 64 // self.rows) * 132 * self.depth * self.stages
-
-    def _launch(
-        self, x: Tensor, x_scales: Tensor | None, matrix: Projection, out: Tensor,
-        out_scales: Tensor | None, ids: Tensor, weights: Tensor | None, groups: Groups | None,
-        limit: float, gated: bool,
-    ) -> None:
-        shared, by_inputs = matrix.scale_layout.values()
-        strides = cdiv(x.shape[1], GROUP), 1, by_inputs, int(by_inputs > 1), shared
-        fold, programs = 64 // self.rows, card(x).multiprocessors
-        height = min(height_for(len(ids), fold), self.tokens)
-        plan = Plan(programs, height, fold, self.depth, self.shared_bytes, x_scales is not None)
-        terms = x_scales, matrix.scales, matrix.bias, None
-        routing = ids, weights, *(groups or (None, None)), limit, activation(limit)
-        plan.run(out, x, matrix.weight, terms, strides, gated, routing)
