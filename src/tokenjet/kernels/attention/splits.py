@@ -47,7 +47,8 @@ def tile_for(cache: Tensor, count: int) -> tuple[int, int, int]:
 def keys_ahead(cache: Tensor, count: int, pieces: int) -> int:
     """The keys that a program prefetches: none if most programs have to wait for room on an SM."""
     heads, wave = cache.shape[1], _resident_programs(cache)
-    if wave < count * heads <= 2 * wave and cache.element_size() == 2 and cache.shape[4] <= 128:
+    small = cache.element_size() == 2 and cache.shape[4] <= 128
+    if small and count >= UNEVEN and wave < count * heads <= 2 * wave:
         return 64
     if not 0 < count * heads <= wave:
         return 0
