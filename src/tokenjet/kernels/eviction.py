@@ -1,6 +1,6 @@
 """Let a kernel tell L2 to evict first what it reads by TMA. Triton has no way to say so.
 
-Weights that a step reads once would otherwise push out everything that the short kernels need.
+A step reads its weights once, so the room in L2 is better left to what is read again.
 """
 
 from __future__ import annotations
