@@ -7,18 +7,21 @@ from tokenjet.kernels.launch import gl, gluon_jit, hopper, tl
 
 
 @gluon_jit()
+def new_barriers(STAGES: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        hopper.mbarrier.init(barriers.index(stage), COUNT)
+    return barriers
+
+
+@gluon_jit()
 def new_ring(
     dtype: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, BD: tl.constexpr,
     READERS: tl.constexpr,
 ) -> tl.tensor:
     """Slots, with a barrier each for being full and for being free again."""
     slots = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, BD], gl.NVMMASharedLayout(128, 16))
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        hopper.mbarrier.init(full.index(stage), 128)
-        hopper.mbarrier.init(free.index(stage), READERS)
-    return slots, full, free
+    return slots, new_barriers(STAGES, 128), new_barriers(STAGES, READERS)
 
 
 @gluon_jit()

@@ -11,7 +11,7 @@ The products of unlike pieces are dropped. That splits K with no second kernel t
 
 from __future__ import annotations
 
-from tokenjet.kernels.attention.ring import wait
+from tokenjet.kernels.attention.ring import new_barriers, wait
 from tokenjet.kernels.eviction import read_tiles_once
 from tokenjet.kernels.gemm.stream_work import find_batch, find_inputs, find_pairs, share
 from tokenjet.kernels.launch import gl, gluon_jit, hopper, let_next_start, tl, wait_for_inputs
@@ -227,15 +227,7 @@ def _ring(
     if SIZES.blocked:
         FLAT: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         scales = gl.allocate_shared_memory(gl.float32, [TILES, HEIGHT], FLAT)
-    return slots, scales, _barriers(SIZES.stages, WRITERS), free
-
-
-@gluon_jit()
-def _barriers(STAGES: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        hopper.mbarrier.init(barriers.index(stage), COUNT)
-    return barriers
+    return slots, scales, new_barriers(SIZES.stages, WRITERS), free
 
 
 _VARYING = "tokens", "width", "pieces", "xs_m", "xs_k", "ws_n", "ws_k", "ws_span", "flight", "lead"
@@ -249,7 +241,7 @@ def grouped_streamed(
     weights: tl.tensor, members: tl.tensor, counts: tl.tensor, limit: float, ACT: tl.constexpr,
     SIZES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    free = _barriers(SIZES.stages, 1)
+    free = new_barriers(SIZES.stages, 1)
     left = _ring(x.dtype.element_ty, 64, 33 if SIZES.blocked else 1, free, SIZES)
     right = _ring(x.dtype.element_ty, SIZES.tokens * SIZES.fold, 64, free, SIZES)
     hopper.fence_async_shared()  # the copy engine is to find the barriers set

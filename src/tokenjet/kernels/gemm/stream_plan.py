@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from tokenjet.ops.invariance import is_invariant
 
 _SHORT = 128 << 10  # a program with no more weights than this leaves half its SM to the next GEMM
 _SHALLOW_BYTES, _DEEP_BYTES = 108 << 10, 200 << 10
+_EARLY = 99  # stages left, which for all but the largest matrices is at the start
+_COLUMN_COST = 160  # each column of a tile takes about one part in this many from its rate
 
 
 class Sizes(NamedTuple):
@@ -35,19 +38,18 @@ class Plan(NamedTuple):
     tokens: int
     fold: int
     depth: int
-    shared_bytes: int
+    stages: int
     blocked: bool
+    flight: int = 2  # stages that may be on their way
+    lead: int = _EARLY  # stages left when the next kernel may start
+    light: bool = False  # it needs few registers
 
     @property
-    def _pacing(self) -> tuple[int, int]:
-        """The stages that may be on their way, and those left when the next kernel may start.
-
-        A shallow ring fills beside other kernels, which it must not hold up. A deep one leaves no
-        room for the next GEMM, which so can queue for its SM long before.
-        """
-        if self.shared_bytes == _SHALLOW_BYTES:
-            return 1, 2
-        return 3 if self.depth == 2 else 2, 99
+    def _registers(self) -> tuple[int, int]:
+        """The multipliers' and the copiers': as few as do not spill, so that other kernels fit."""
+        if self.light:
+            return 64, 56
+        return 104 if self.tokens * self.fold < 64 else 168 if self.blocked else 128, 80
 
     def run(
         self, out: Tensor, x: Tensor, w: Tensor, terms: tuple[Tensor | None, ...],
@@ -61,25 +63,15 @@ class Plan(NamedTuple):
             pieces, [halves, rows, self.fold, piece],
             hopper_host.NVMMASharedLayout(128, 8 * w.element_size(), 4),
         )
-        experts, columns = len(pieces) // halves, self.tokens * self.fold
-        stages = self.shared_bytes // (self.depth * (64 + columns) * (128 + 4 * self.blocked))
-        if not routing:
-            turns = cdiv(pieces.shape[2], self.depth * self.fold)
-            stages = min(stages, cdiv(cdiv(width, rows), self.programs) * turns)
-        # As few as do not spill, so that other kernels fit beside it.
-        light = self.depth == 2 and columns <= 32 and not (self.blocked or routing)
-        most = 168 if self.blocked else 128
-        registers = 64 if light else most if columns == 64 else 104
+        experts, (registers, copier_registers) = len(pieces) // halves, self._registers
         sizes = Sizes(
-            self.tokens, self.fold, self.depth, stages, halves, self.blocked, experts,
-            power_of_two(experts), places, power_of_two(self.tokens * places),
-            copier_registers=56 if light else 80,
+            self.tokens, self.fold, self.depth, self.stages, halves, self.blocked, experts,
+            power_of_two(experts), places, power_of_two(self.tokens * places), copier_registers,
         )
-        flight, lead = self._pacing
         launch(
             grouped_streamed if routing else streamed, (self.programs,), out, x, tiles, *terms,
-            tokens, width, pieces.shape[2], *strides, min(flight, stages), lead, *routing,
-            SIZES=sizes, maxnreg=registers,
+            tokens, width, pieces.shape[2], *strides, min(self.flight, self.stages), self.lead,
+            *routing, SIZES=sizes, maxnreg=registers,
         )
 
 
@@ -95,19 +87,30 @@ def height_for(tokens: int, fold: int) -> int:
 
 
 def plan_dense(tokens: int, w: Tensor, blocked: bool) -> Plan:
-    """Folding gives more SMs an equal share, and makes each copy more inputs."""
-    most = card(w).multiprocessors
+    row_bytes = w.shape[1] * w.element_size()
+    return _plan(tokens, len(w), row_bytes, blocked, card(w).multiprocessors)
 
-    def programs(fold: int) -> int:
-        items = cdiv(len(w) * fold, 64)
-        return cdiv(items, cdiv(items, most))
 
-    columns = {fold: fold * height_for(tokens, fold) for fold in (1, 2, 4, 8)}
-    folds = [fold for fold in columns if fold == 1 or columns[fold] <= (32 if blocked else 64)]
-    fold = max(folds, key=lambda fold: programs(fold) * (160 - columns[fold]))
-    short = w.nbytes <= _SHORT * programs(fold) and tokens <= 16
-    depth, shared_bytes = (2, _SHALLOW_BYTES) if short else (2 if blocked else 4, _DEEP_BYTES)
-    return Plan(programs(fold), columns[fold] // fold, fold, depth, shared_bytes, blocked)
+@cache
+def _plan(tokens: int, rows: int, row_bytes: int, blocked: bool, multiprocessors: int) -> Plan:
+    """Folding gives more SMs an equal share, and makes each copy more inputs.
+
+    A shallow ring fills beside other kernels, which it must not hold up. A deep one leaves no room
+    for the next GEMM, which so can queue for its SM long before.
+    """
+    folds = [f for f in (2, 4, 8) if f * height_for(tokens, f) <= (32 if blocked else 64)]
+    items = {fold: cdiv(rows * fold, 64) for fold in (1, *folds)}
+    busy = {fold: cdiv(count, cdiv(count, multiprocessors)) for fold, count in items.items()}
+    fold = max(items, key=lambda f: busy[f] * (_COLUMN_COST - f * height_for(tokens, f)))
+    programs, height = busy[fold], height_for(tokens, fold)
+    shallow = rows * row_bytes <= _SHORT * programs and tokens <= 16
+    depth = 2 if shallow or blocked else 4
+    stage_bytes = depth * (64 + height * fold) * (128 + 4 * blocked)
+    steps = cdiv(items[fold], programs) * cdiv(row_bytes, 128 * depth * fold)
+    stages = min((_SHALLOW_BYTES if shallow else _DEEP_BYTES) // stage_bytes, steps)
+    flight, lead = (1, 2) if shallow else (3 if blocked else 2, _EARLY)
+    light = shallow and height * fold <= 32 and not blocked
+    return Plan(programs, height, fold, depth, stages, blocked, flight, lead, light)
 
 
 def pays(tokens: int, w: Tensor, blocked: bool) -> bool:

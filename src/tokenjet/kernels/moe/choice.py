@@ -16,7 +16,7 @@ from torch import Tensor
 from tokenjet.kernels.gemm import stream_plan
 from tokenjet.kernels.launch import card, power_of_two
 from tokenjet.kernels.moe.gemv import Strip
-from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.grouped_gemm import BaseTile, Tile
 from tokenjet.kernels.moe.streamed import StreamedTile
 from tokenjet.kernels.moe.tactics import Dequantizing, Gemv, Grouped, Mxfp4Gemv
 from tokenjet.ops import Tactic, Tunable
@@ -119,8 +119,8 @@ class Problem:
     def _near(self, tokens: int) -> bool:
         return min(self.load / 2, 64) <= tokens <= max(4 * self.load, 16)
 
-    def _fits(self, tile: Tile) -> bool:
-        if isinstance(tile, StreamedTile):
+    def _fits(self, tile: BaseTile) -> bool:
+        if not isinstance(tile, Tile):
             suits = all(stream_plan.suits(self.x, w) for w in (self.up, self.down))
             return suits and self._near(tile.tokens)
         gpu, aligned = card(self.x), all(size % 16 == 0 for size in self._row_bytes)

@@ -6,6 +6,7 @@ their ups in the first GEMM, and neighbours in the second.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -191,12 +192,46 @@ def _multiply_members(
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class BaseTile(ABC):
     """One GEMM's tiles: `tokens` pairs by `rows` of the weight, 128 bytes of K at a time."""
 
     tokens: int
     rows: int
     stages: int
+
+    @abstractmethod
+    def _launch(
+        self, x: Tensor, x_scales: Tensor | None, matrix: Projection, out: Tensor,
+        out_scales: Tensor | None, ids: Tensor, weights: Tensor | None, groups: Groups | None,
+        limit: float, gated: bool,
+    ) -> None: ...
+
+    def gate_up(
+        self, x: Tensor, x_scales: Tensor | None, up: Projection, ids: Tensor,
+        groups: Groups | None, limit: float,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each pair's activations, `[pairs, inner]`, in FP8 with their scales if `x` is."""
+        shape = ids.numel(), up.weight.shape[1] // 2
+        out, scales = (x.new_empty(shape), None) if x_scales is None else empty_fp8(x, *shape)
+        if scales is None or self.rows == 2 * GROUP:
+            self._launch(x, x_scales, up, out, scales, ids, None, groups, limit, True)
+            return out, scales
+        wide = scales.new_empty(shape)
+        self._launch(x, x_scales, up, wide, None, ids, None, groups, limit, True)
+        return quantize_triton(wide, scales), scales
+
+    def down(
+        self, x: Tensor, x_scales: Tensor | None, down: Projection, ids: Tensor,
+        weights: Tensor | None, groups: Groups | None, out: Tensor,
+    ) -> Tensor:
+        self._launch(x, x_scales, down, out, None, ids, weights, groups, 0.0, False)
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class Tile(BaseTile):
+    """A program for each tile."""
+
     warps: int = 4
     sizes: int = 1  # tile heights to choose from, each half of the one before
     tma: bool = False
@@ -227,24 +262,3 @@ class Tile:
             BM=self.tokens, BN=block[0], BK=block[1], SIZES=self.sizes,
             num_warps=self.warps, num_stages=self.stages,
         )
-
-    def gate_up(
-        self, x: Tensor, x_scales: Tensor | None, up: Projection, ids: Tensor,
-        groups: Groups | None, limit: float,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each pair's activations, `[pairs, inner]`, in FP8 with their scales if `x` is."""
-        shape = ids.numel(), up.weight.shape[1] // 2
-        out, scales = (x.new_empty(shape), None) if x_scales is None else empty_fp8(x, *shape)
-        if scales is None or self.rows == 2 * GROUP:
-            self._launch(x, x_scales, up, out, scales, ids, None, groups, limit, True)
-            return out, scales
-        wide = scales.new_empty(shape)
-        self._launch(x, x_scales, up, wide, None, ids, None, groups, limit, True)
-        return quantize_triton(wide, scales), scales
-
-    def down(
-        self, x: Tensor, x_scales: Tensor | None, down: Projection, ids: Tensor,
-        weights: Tensor | None, groups: Groups | None, out: Tensor,
-    ) -> Tensor:
-        self._launch(x, x_scales, down, out, None, ids, weights, groups, 0.0, False)
-        return out

@@ -8,24 +8,19 @@ from torch import Tensor
 
 from tokenjet.kernels.gemm.stream_plan import Plan, height_for
 from tokenjet.kernels.launch import card, cdiv
-from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.grouped_gemm import BaseTile
 from tokenjet.kernels.moe.pairs import Groups, Projection, activation
 from tokenjet.kernels.quantize import GROUP
 
 
 @dataclass(frozen=True, slots=True)
-class StreamedTile(Tile):
+class StreamedTile(BaseTile):
     """Its `rows` are folded to 64, and a stage has `depth` such tiles."""
 
     depth: int = 4
 
     def __str__(self) -> str:
         return f"stream-m{self.tokens}-n{self.rows}-d{self.depth}-s{self.stages}"
-
-    @property
-    def shared_bytes(self) -> int:
-        line = 128 + 4  # with a scale
-        return (64 + self.tokens * 64 // self.rows) * line * self.depth * self.stages
 
     def _launch(
         self, x: Tensor, x_scales: Tensor | None, matrix: Projection, out: Tensor,
@@ -36,7 +31,7 @@ class StreamedTile(Tile):
         strides = cdiv(x.shape[1], GROUP), 1, by_inputs, int(by_inputs > 1), shared
         fold, programs = 64 // self.rows, card(x).multiprocessors
         height = min(height_for(len(ids), fold), self.tokens)
-        plan = Plan(programs, height, fold, self.depth, self.shared_bytes, x_scales is not None)
+        plan = Plan(programs, height, fold, self.depth, self.stages, x_scales is not None)
         terms = x_scales, matrix.scales, matrix.bias, None
         routing = ids, weights, *(groups or (None, None)), limit, activation(limit)
         plan.run(out, x, matrix.weight, terms, strides, gated, routing)

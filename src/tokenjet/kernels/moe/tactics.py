@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenjet.kernels.launch import cdiv, launch, power_of_two
 from tokenjet.kernels.moe.dequant_gemm import grouped_dequant
 from tokenjet.kernels.moe.gemv import Strip
-from tokenjet.kernels.moe.grouped_gemm import Tile
+from tokenjet.kernels.moe.grouped_gemm import BaseTile
 from tokenjet.kernels.moe.mxfp4_gemm import grouped_mxfp4
 from tokenjet.kernels.moe.mxfp4_gemv import row_mxfp4
 from tokenjet.kernels.moe.pairs import Projection, activation, empty_fp8, group, weighted_sum
@@ -27,8 +27,8 @@ def unpack_arguments(*rest: Any) -> tuple[Projection, Projection, float, bool]:
 class Grouped:
     """Multiplies on the tensor cores in the weights' own type, FP8 or 16 bits."""
 
-    up: Tile
-    down: Tile
+    up: BaseTile
+    down: BaseTile
 
     def __str__(self) -> str:
         return f"up-{self.up}-down-{self.down}"
