@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenjet.core.speculative import MOST_DRAFTS
 from tokenjet.core.step import NO_TOKEN, Ints, StepPlan
 from tokenjet.kernels.attention.prefill import list_tiles, tile_tokens
-from tokenjet.kernels.attention.splits import Splitter, list_pieces
+from tokenjet.kernels.attention.splits import LatentSplitter, Splitter, list_pieces, splitter_for
 from tokenjet.kernels.host_copy import host_copy
 from tokenjet.kernels.latent import attention as latents
 from tokenjet.kernels.launch import cdiv
@@ -92,7 +92,7 @@ class Division(NamedTuple):
 class _Divider(NamedTuple):
     """Divides attention's work for the layers of one shape of heads."""
 
-    splitter: Splitter
+    splitter: Splitter | LatentSplitter
     tile_tokens: int
     window: int  # above 0: they read no more keys than this
     shares_prefix: bool  # they read it once for all sequences
@@ -125,7 +125,7 @@ class DeviceState:
         queries = self._cells.new_empty(0, dtype=setup.dtype)
         self._dividers = [
             _Divider(
-                Splitter(queries.new_empty((0, *page), dtype=setup.cache_dtype)),
+                splitter_for(queries.new_empty((0, *page), dtype=setup.cache_dtype)),
                 latents.tile_tokens(queries) if latent else tile_tokens(queries, group, page[-1]),
                 layout.window_of(i) if len(layout.shapes) > 1 else 0,
                 not latent,

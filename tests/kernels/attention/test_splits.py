@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokenjet.kernels.attention import splits
-from tokenjet.kernels.attention.splits import Splitter, keys_ahead
+from tokenjet.kernels.attention.splits import keys_ahead, splitter_for
 from tokenjet.kernels.launch import PREFETCH_BYTES, Card
 
 H100, L4 = Card(90, 132, 232448), Card(89, 58, 101376)
@@ -27,7 +27,7 @@ def caches():
 def test_every_batch_has_room_for_its_pieces(card):
     rng = np.random.default_rng(0)
     for cache in caches():
-        splitter = Splitter(cache)
+        splitter = splitter_for(cache)
         for count in (1, 2, 4, 16, 512):
             for longest in (1, 255, 256, 100_000):
                 keys = (longest * rng.random(count) ** rng.integers(1, 9)).astype(np.int32) + 1
@@ -37,7 +37,7 @@ def test_every_batch_has_room_for_its_pieces(card):
 
 def test_a_long_lone_sequence_uses_most_multiprocessors(card):
     for cache in caches():
-        (pieces,) = Splitter(cache).count_pieces(np.array([32768]), 1)
+        (pieces,) = splitter_for(cache).count_pieces(np.array([32768]), 1)
         assert pieces * cache.shape[1] > 0.8 * card.multiprocessors
 
 

@@ -22,21 +22,27 @@ def _resident_programs(cache: Tensor) -> int:
     return 2 * card(cache).multiprocessors
 
 
+def _is_roomy(cache: Tensor) -> bool:
+    return card(cache).shared_bytes >= 200 << 10
+
+
 def _has_long_tiles(cache: Tensor, count: int) -> bool:
     """A lone sequence divides evenly, so it can have few programs that each fill their SM."""
     small = cache.shape[4] <= 128 and cache.element_size() <= 2
-    return count == 1 and small and card(cache).shared_bytes >= 200 << 10
+    return count == 1 and small and _is_roomy(cache)
 
 
 def tile_for(cache: Tensor, count: int) -> tuple[int, int, int]:
     """Keys a tile, warps and pipeline stages, for `count` sequences."""
     key_bytes, fp8, heads = _key_bytes(cache), cache.element_size() == 1, count * cache.shape[1]
+    if (key_bytes, cache.element_size()) == (512, 2) and count >= 32 and _is_roomy(cache):
+        return 64, 4, 3
     if key_bytes > 256:
         return 32, 4, 2
     # Five stages hold two tiles and three hold one, since the block ids run ahead of them.
     if _has_long_tiles(cache, count):
         return _LONG_TILE, 4, 3 if fp8 else 5
-    if fp8 and heads <= 512 and card(cache).shared_bytes >= 200 << 10:
+    if fp8 and heads <= 512 and _is_roomy(cache):
         return (128, 4, 5) if heads < 128 else (64, 2, 7)
     if heads <= 256:  # one or two an SM, where a lone warp saves the barriers' latency
         return 32, 1, 5
@@ -63,14 +69,6 @@ def prefix_tile(cache: Tensor) -> tuple[int, int, int]:
     return queries, keys, 5 if item_bytes == 1 and size <= 128 else 3
 
 
-def _shortest_pieces(keys: Ints, most: int) -> Ints:
-    """Of which there are no more than `most`, which is at least twice the sequences."""
-    even = max(cdiv(int(keys.sum()), most), _FEWEST_KEYS)
-    counts = -(-keys // np.linspace(even, 2 * even, 9, dtype=keys.dtype)[:, None])
-    fitting: Ints = counts[(counts.sum(1) <= most).argmax()]
-    return fitting
-
-
 class Splitter:
     """Cuts the keys of decoding sequences into enough pieces to fill the GPU that holds `cache`."""
 
@@ -82,16 +80,12 @@ class Splitter:
         self._waves, heads = (4, 768) if self._fp8 else (3, 256)
         self._largest_uneven = heads // cache.shape[1]
         self._lone = 0
-        # Latent attention's programs take an SM each, and are slow to start.
-        self._whole_waves = card(cache).multiprocessors * (cache.shape[2] == 1)
         if _has_long_tiles(cache, 1):
             programs = _resident_programs(cache) // (2 if _key_bytes(cache) == 256 else 1)
             self._lone = max(programs // cache.shape[1], 1)
 
     def most_pieces(self, size: int) -> int:
         """For a launch that is padded to `size` sequences."""
-        if self._whole_waves:
-            return self._whole_waves * cdiv(2 * size, self._whole_waves)
         waves = self._waves if size >= UNEVEN else 1 + self._fp8
         return self._lone if size == 1 and self._lone else size + self._wave * waves
 
@@ -99,8 +93,6 @@ class Splitter:
         """For sequences with at most this many keys of their own, in a launch padded to `size`."""
         if not self._splits:
             return np.ones_like(keys)
-        if self._whole_waves:
-            return _shortest_pieces(keys, self.most_pieces(size))
         if size == 1 and self._lone:  # a second tile costs less than merging two programs
             tiles = cdiv(keys.item(), _LONG_TILE)
             return np.array([min(tiles, self._lone) if tiles > 2 else 1], keys.dtype)
@@ -110,6 +102,31 @@ class Splitter:
         if self._fp8 and span > 256:
             span = max(cdiv(span, 2), 256)  # FP8 needs twice the programs to move as many bytes
         return np.maximum((keys + span // 2) // span, 1)
+
+
+class LatentSplitter:
+    """The same for latent attention, whose programs take an SM each and are slow to start."""
+
+    def __init__(self, cache: Tensor) -> None:
+        self._card = card(cache)
+
+    def most_pieces(self, size: int) -> int:
+        """Whole waves, with at least two pieces for each sequence."""
+        return self._card.multiprocessors * cdiv(2 * size, self._card.multiprocessors)
+
+    def count_pieces(self, keys: Ints, size: int) -> Ints:
+        """The shortest pieces that fit those waves."""
+        if not self._card.capability:
+            return np.ones_like(keys)
+        most = self.most_pieces(size)
+        even = max(cdiv(int(keys.sum()), most), _FEWEST_KEYS)
+        counts = -(-keys // np.linspace(even, 2 * even, 9, dtype=keys.dtype)[:, None])
+        fitting: Ints = counts[(counts.sum(1) <= most).argmax()]
+        return fitting
+
+
+def splitter_for(cache: Tensor) -> Splitter | LatentSplitter:
+    return LatentSplitter(cache) if cache.shape[2] == 1 else Splitter(cache)
 
 
 def list_pieces(counts: Ints, shares: NDArray[np.bool_], pieces: Ints, merges: Ints) -> None:
