@@ -238,9 +238,11 @@ class DeviceState:
 
     def _send(self, staged: Slot, size: int, key: GraphKey) -> None:
         """Most decode steps repeat the last upload, and a copy between graphs idles the GPU."""
-        content = staged.array[:size].tobytes()
-        if content != self._held:
-            self._held, sent = b"", cdiv(size, _GRAIN) * _GRAIN
+        held, self._held, sent = self._held, b"", cdiv(size, _GRAIN) * _GRAIN
+        if not key.decodes:  # the GPU probably waits for this step, and a memcpy is enqueued sooner
+            self._first(sent).copy_(staged.first(sent), non_blocking=True)
+            return
+        if (content := staged.array[:size].tobytes()) != held:
             host_copy(self._first(sent), staged.first(sent))
         self._held = b"" if key.drafts else content  # only drafters write to the buffer
 

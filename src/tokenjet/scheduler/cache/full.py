@@ -14,6 +14,12 @@ from tokenjet.scheduler.cache.pool import BlockPool, Indices
 
 def advance(cursors: Indices, rows: Indices, targets: Indices) -> tuple[Indices, Indices] | None:
     """Moves rows' cursors up to their targets. Returns the row and index of each cell passed."""
+    if len(rows) == 1:  # as for a lone prompt, which waits for this
+        row, target = rows.item(), targets.item()
+        if (start := cursors.item(row)) >= target:
+            return None
+        cursors[row] = target
+        return rows.repeat(target - start), np.arange(start, target)
     starts = cursors[rows]
     if not len(moved := (targets > starts).nonzero()[0]):
         return None
