@@ -172,6 +172,14 @@ def test_a_multimodal_file_gives_its_text_model(tmp_path, name, wrapper, prefixe
     assert tiny.errors(oracle, answers(model.llm(**CPU))).max() < 1e-3
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4 small", "qwen3_5_text"])
+def test_a_text_model_that_was_saved_without_its_head_loads(tmp_path, name):
+    whole = made(tmp_path / "whole", name, tie_word_embeddings=True)
+    whole.oracle.model.save_pretrained(tmp_path / "bare")
+    bare = tiny.Tiny(tmp_path / "bare", whole.folder)
+    assert whole.errors(answers(bare.llm(**CPU), 9)).max() < 1e-3
+
+
 def test_a_multimodal_type_without_a_text_config_takes_its_own_keys(tmp_path):
     made(tmp_path, "gemma3")
     usual = open_model(tmp_path).spec
@@ -248,6 +256,7 @@ def test_every_default_is_that_of_transformers(tmp_path, family):
     ("config", "told"),
     [
         (dict(model_type="gemma3n"), "gemma3n"),
+        (dict(model_type="kimi_k2", architectures=["DeepseekV3ForCausalLM"]), "k2.*deepseek_v3"),
         (dict(model_type="smollm3", head_dim=12, rope_scaling=LONGROPE), "only some layers"),
         (dict(model_type="gemma3_text", attn_logit_softcapping=50.0), "attn_logit_softcapping"),
         (dict(model_type="gemma3_text", use_bidirectional_attention=True), "bidirectional"),

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterable
 
 from tokenjet.core.fields import Fields
 from tokenjet.families.standard import Family
@@ -20,21 +21,25 @@ def find_family(config: Fields) -> tuple[Family, Fields]:
     by_type: dict[str, Family] = {name: f for f in families for name in (*f.classes, *f.wrappers)}
     classes = {f"{c}ForCausalLM": name for f in families for name, c in f.classes.items()}
     classes |= {f"{c}ForConditionalGeneration": n for f in families for n, c in f.wrappers.items()}
-    remedy = f"Use one of: {', '.join(classes)}."
 
     names = config.items("architectures", str)
-    spellings = [(name, name.removesuffix("Model") + "ForCausalLM") for name in names]
+    stems = {name: name.removesuffix("Model").removesuffix("Text") for name in names}
+    spellings = [(name, f"{stem}ForCausalLM") for name, stem in stems.items()]
     named = [classes[name] for both in spellings for name in both if name in classes]
     if names and not named:
-        raise config.unsupported(f"the architecture {names[0]}", remedy)
+        raise config.unsupported(f"the architecture {names[0]}", _one_of(classes))
     model_type = config.text("model_type", named[0] if named else None)
     if model_type in by_type and model_type in by_type[model_type].wrappers:
         config = _text_config(config)
         model_type = config.text("model_type", model_type)
     if model_type not in by_type:
-        raise config.unsupported(f"the model type {model_type!r}", remedy)
+        raise config.unsupported(f"the model type {model_type!r}", _one_of(by_type))
     family = by_type[model_type]
     return family, Fields(config.where, {**family.defaults, **config.values})
+
+
+def _one_of(names: Iterable[str]) -> str:
+    return f"Use one of: {', '.join(names)}."
 
 
 def _text_config(outer: Fields) -> Fields:
