@@ -83,6 +83,16 @@ def test_a_trainers_own_parameters_serve(tmp_path, name):
             assert new.errors(tiny.generate(llm, PROMPTS)).max() < 1e-3
 
 
+@pytest.mark.parametrize("name", ["gemma4_text", "glm4_moe_lite"])
+def test_parameters_without_their_buffers_are_told_to_give_the_state_dict(tmp_path, name):
+    old, new = versions(tmp_path, family(name))
+    with old.llm(**SMALL, device="cpu") as llm:
+        with pytest.raises(ValueError, match=r"is a buffer.*state_dict\(\)"):
+            llm.update_weights(new.oracle.named_parameters())
+        llm.update_weights(new.oracle.state_dict())
+        assert new.errors(tiny.generate(llm, PROMPTS)).max() < 1e-3
+
+
 def test_a_loaded_adapter_applies_to_the_new_weights(llamas, tmp_path):
     old, new, *_ = llamas
     adapters = [adapting.adapter(new, tmp_path), None]
