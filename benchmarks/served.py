@@ -27,6 +27,7 @@ from pathlib import Path
 
 import aiohttp
 import uvloop
+from regret import regret
 
 WORDS = [" " + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=3)]
 FIELDS = dict(
@@ -97,10 +98,9 @@ LORA_FLAGS = "--enable-lora --max-loras 8 --max-lora-rank 16 --lora-modules " + 
 AGENTS, TEXT_ONLY = (*CHATS, "agent_16"), "--language-model-only"
 # transformers 5.17 moves the full layers' sizes to where vLLM 0.26 does not look. This undoes that.
 GEMMA_SIZES = dict(per_layer_config=None, global_head_dim=512, num_global_key_value_heads=2)
-# FlashAttention-3 has no heads of 512, so only the window layers can take it.
-GEMMA_KERNELS = dict(backend="TRITON_ATTN", backend_per_kind=dict(sliding_window="FLASH_ATTN"))
+# FlashAttention-3 has no heads of 512. With it on the window layers alone, batches come out wrong.
 GEMMA_FLAGS = shlex.join(
-    ["--hf-overrides", json.dumps(GEMMA_SIZES), "--attention-config", json.dumps(GEMMA_KERNELS)]
+    ["--hf-overrides", json.dumps(GEMMA_SIZES), "--attention-backend", "TRITON_ATTN"]
 )
 SETUPS = {
     "small": Setup("qwen3-0.6b", 21, tuple(WORKLOADS)),
@@ -262,7 +262,8 @@ async def main(args: argparse.Namespace) -> None:
             flush=True,
         )
         for name in itertools.compress(urls, up):
-            setup = SETUPS[name.split(":")[1]]
+            engine, key = name.split(":")
+            setup = SETUPS[key]
             await meet_lengths(urls[name], setup.models[0], args.shrink)
             for workload in args.only or setup.workloads:
                 try:
@@ -273,6 +274,9 @@ async def main(args: argparse.Namespace) -> None:
                     )
                 except (AssertionError, aiohttp.ClientError) as error:
                     print("FAILED", name, workload, repr(error)[:400], flush=True)
+            if args.regret:
+                scores = await regret(urls[name], engine, args.root / setup.checkpoint, args.shrink)
+                print("REGRET scored by", name, json.dumps(scores), flush=True)
             end(servers[name])
     finally:
         for server in servers.values():
@@ -283,6 +287,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servers", nargs="+", metavar="ENGINE:SETUP")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--regret", action="store_true", help="then check the answers")
     parser.add_argument("--root", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--logs", type=Path, default=Path("/tmp"))
     parser.add_argument("--port", type=int, default=18400)
