@@ -14,7 +14,7 @@ from tokenjet.core.step import Ints
 _SLOTS = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Slot:
     array: Ints
     first: Callable[[int], Tensor]  # the same memory, up to a length

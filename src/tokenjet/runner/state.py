@@ -4,7 +4,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache
-from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -136,6 +135,7 @@ class DeviceState:
         self._whole, unused = np.empty((2, len(ones), 4), np.int32)  # pieces, one a sequence
         list_pieces(ones, ones == 0, self._whole, unused)
         self._spans: Callable[[GraphKey], Upload[slice]] = lru_cache(1024)(self._lay_out)
+        self._views = lru_cache(4096)(self._cut)
         largest = GraphKey(
             setup.max_tokens, max(setup.max_seqs, 2), True, Decodes.SHARED, MOST_DRAFTS
         )
@@ -187,12 +187,12 @@ class DeviceState:
             cells, values = to_device(writes, self._cells.device).unbind(1)
             self._cells.view(-1).index_copy_(0, cells.long(), values)
             writes = writes[:0]
-        staged, spans, count = next(self._ring), self._spans(key), len(plan.rows)
-        staged.array[: spans.writes.start] = 0  # between the parts too, for the comparison below
-        to: Upload[Ints] = Upload._make(itemgetter(*spans)(staged.array))
+        staged, count = next(self._ring), len(plan.rows)
+        head, to = self._views(staged, key)
+        head.fill(0)  # between the parts too, for the comparison in `_send`
         to.num_writes[0], to.writes[: writes.size] = len(writes), writes.ravel()
 
-        to.rows[:count], to.offsets[0] = plan.rows, 0
+        to.rows[:count] = plan.rows
         to.starts.fill(-1)
         to.token_ids.fill(-1)
         np.add.accumulate(plan.spans, out=to.offsets[1 : count + 1])
@@ -206,7 +206,7 @@ class DeviceState:
             to.token_ids[first : first + len(known)] = known
         decoding, columns = len(division.shares), 1 + key.drafts
         if key.drafts:
-            to.counts[:decoding], to.counts[decoding:] = plan.counts[:decoding], 0
+            to.counts[:decoding] = plan.counts[:decoding]
             unused = np.arange(columns) >= plan.counts[:decoding, None]
             to.token_ids[: unused.size][unused.ravel()] = NO_TOKEN
 
@@ -214,14 +214,13 @@ class DeviceState:
         if key.decodes >= Decodes.SPLIT:
             pieces, merges = to.pieces.reshape(by_shape), to.merges.reshape(by_shape)
             if division.key.decodes < Decodes.SPLIT:  # as in most large steps with prompts
-                pieces[:, :decoding], pieces[:, decoding:] = self._whole[:decoding], 0
-                merges.fill(0)
+                pieces[:, :decoding] = self._whole[:decoding]
             else:
                 for i, counts in enumerate(division.pieces):
                     list_pieces(counts, division.shares, pieces[i], merges[i])
             to.prefix[:] = division.prefix
         if key.prompts:
-            to.lasts[:], to.live[:] = 0, -1
+            to.live.fill(-1)
             if placed := decoding * columns:
                 to.lasts[:placed], to.live[:placed] = np.arange(placed), 0
             firsts = slice(placed, count * columns, columns)  # of the chunks' columns
@@ -230,11 +229,11 @@ class DeviceState:
             chunks = to.offsets[at], plan.counts[at], plan.starts[at], plan.rows[at]
             for i, divider in enumerate(self._dividers):
                 tiles = list_tiles(*chunks, divider.tile_tokens)
-                lists[i, : len(tiles)], lists[i, len(tiles) :] = tiles, 0
+                lists[i, : len(tiles)] = tiles
         if self._has_chunks(key):
             first = 0 if self._invariant else len(division.shares)
             recurrent.write_lists(to.recurrent, key, plan, to.offsets, first)
-        self._send(staged, spans.writes.start + writes.size, key)
+        self._send(staged, len(head) + writes.size, key)
 
     def _send(self, staged: Slot, size: int, key: GraphKey) -> None:
         """Most decode steps repeat the last upload, and a copy between graphs idles the GPU."""
@@ -312,6 +311,11 @@ class DeviceState:
             spans.append(slice(start, start + size))
             start += cdiv(size, 4) * 4
         return Upload(*spans)
+
+    def _cut(self, staged: Slot, key: GraphKey) -> tuple[Ints, Upload[Ints]]:
+        """All that comes before the writes, and each part."""
+        spans = self._spans(key)
+        return staged.array[: spans.writes.start], Upload(*(staged.array[span] for span in spans))
 
     def _collect_writes(self, plan: StepPlan) -> Ints:
         blocks = plan.block_writes
