@@ -8,7 +8,7 @@ import torch
 
 from tests import tiny
 from tests.server.harness import COMPLETIONS, Server, eventually
-from tests.server.toy import PACE, write_model
+from tests.server.toy import PACE, say, write_model
 
 KEY = {"Authorization": "Bearer key"}
 
@@ -33,6 +33,19 @@ def test_a_pause_aborts_with_the_tokens_so_far_and_holds_new_requests(toy_model)
             server.post("/resume")
             assert held.getresponse().status == 200
         assert "enable-sleep-mode" in server.refusal("/sleep", b"")[1]["message"]
+
+
+def test_the_agents_apis_do_not_blame_a_pause_on_their_limit(toy_model):
+    turn = [{"role": "user", "content": PACE + say("word " * 300)}]
+    with Server(toy_model, "--enable-trainer-routes") as server:
+        message = server.send("/v1/messages", {"messages": turn, "max_tokens": 2000})
+        response = server.send("/v1/responses", {"input": turn})
+        with closing(message), closing(response):
+            eventually(lambda: server.load()[0] == 2)
+            server.post("/pause")
+            assert json.load(message.getresponse())["stop_reason"] == "pause_turn"
+            reply = json.load(response.getresponse())
+    assert (reply["status"], reply["incomplete_details"]) == ("incomplete", {"reason": None})
 
 
 def test_a_trainer_with_the_key_sleeps_updates_and_wakes(tmp_path):

@@ -268,7 +268,9 @@ class Messages(PartsProtocol[MessagesBody]):
 
     def _end(self) -> None:
         assert self.last is not None
-        if self.last.finish_reason != "stop":
+        if self.last.finish_reason == "abort":
+            self._stop["stop_reason"] = "pause_turn"
+        elif self.last.finish_reason != "stop":
             self._stop["stop_reason"] = "max_tokens"
         elif isinstance(self.last.stop_reason, str):
             self._stop = {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_reason}

@@ -157,7 +157,7 @@ class Responses(PartsProtocol[ResponsesBody]):
         assert self.last is not None
         self._state = {"status": "completed", "completed_at": int(time.time())}
         if self.last.finish_reason != "stop":
-            reason = {"reason": "max_output_tokens"}
+            reason = {"reason": None if self.last.finish_reason == "abort" else "max_output_tokens"}
             self._state = {"status": "incomplete", "incomplete_details": reason}
         self._state["usage"] = self._usage()
         reply = self._reply()
