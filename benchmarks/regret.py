@@ -28,8 +28,9 @@ async def gaps(session: aiohttp.ClientSession, prompt: list[int], tokens: list[i
     return [max(e["logprob"] for e in row.values()) - row[str(t)]["logprob"] for t, row in rows]
 
 
-async def regret(url: str, engine: str, folder: Path, shrink: int) -> dict[str, float]:
-    """By the engine that answered."""
+async def regret(url: str, name: str, folder: Path, shrink: int) -> dict[str, float]:
+    """For the server `name`, as ENGINE:SETUP. The scores are by the engine that answered."""
+    engine, setup = name.split(":")
     rng, report = random.Random(0), {}
     prompts = [rng.choices(range(10, 10**5 // shrink), k=length // shrink) for length in PROMPTS]
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=2)) as session:
@@ -37,8 +38,8 @@ async def regret(url: str, engine: str, folder: Path, shrink: int) -> dict[str, 
             session, prompts, max_tokens=TOKENS // shrink, return_token_ids=True
         )
         answers = [(p, choice["token_ids"]) for p, choice in zip(prompts, choices, strict=True)]
-        (folder / f"{engine}.answers").write_text(json.dumps(answers))
-        for path in sorted(folder.glob("*.answers")):
+        (folder / f"{engine}-{setup}.answers").write_text(json.dumps(answers))
+        for path in sorted(folder.glob(f"*-{setup}.answers")):
             found = await asyncio.gather(*(gaps(session, *a) for a in json.loads(path.read_text())))
             report[path.stem] = round(statistics.fmean(gap for each in found for gap in each), 4)
     return report

@@ -22,6 +22,7 @@ import string
 import subprocess
 import sys
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -249,6 +250,13 @@ async def race(name: str, url: str, workload: str, args: argparse.Namespace) -> 
     return dict(zip(("engine", "setup"), name.split(":"), strict=True), workload=workload) | row
 
 
+async def report(task: str, label: str, result: Awaitable[dict]) -> None:
+    try:
+        print(label, json.dumps(await result), flush=True)
+    except (AssertionError, aiohttp.ClientError) as error:
+        print("FAILED", task, repr(error)[:400], flush=True)
+
+
 async def main(args: argparse.Namespace) -> None:
     ports = {name: args.port + n for n, name in enumerate(args.servers)}
     urls = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
@@ -262,21 +270,13 @@ async def main(args: argparse.Namespace) -> None:
             flush=True,
         )
         for name in itertools.compress(urls, up):
-            engine, key = name.split(":")
-            setup = SETUPS[key]
+            setup = SETUPS[name.split(":")[1]]
             await meet_lengths(urls[name], setup.models[0], args.shrink)
             for workload in args.only or setup.workloads:
-                try:
-                    print(
-                        "SERVED",
-                        json.dumps(await race(name, urls[name], workload, args)),
-                        flush=True,
-                    )
-                except (AssertionError, aiohttp.ClientError) as error:
-                    print("FAILED", name, workload, repr(error)[:400], flush=True)
+                await report(f"{name} {workload}", "SERVED", race(name, urls[name], workload, args))
             if args.regret:
-                scores = await regret(urls[name], engine, args.root / setup.checkpoint, args.shrink)
-                print("REGRET scored by", name, json.dumps(scores), flush=True)
+                scores = regret(urls[name], name, args.root / setup.checkpoint, args.shrink)
+                await report(f"{name} regret", f"REGRET scored by {name}", scores)
             end(servers[name])
     finally:
         for server in servers.values():
