@@ -210,10 +210,7 @@ class TensorFiles:
             for packed in (f"{stem}.qweight", f"{stem}.weight_packed"):
                 if packed in self._stored:
                     raise _undeclared(f"{packed} is packed")
-            raise CheckpointError(
-                f"The checkpoint has no tensor {name}, which its config.json calls for. "
-                "Check that the config and the weights belong together, and that all are there."
-            )
+            raise CheckpointError(self._lacks(name))
         stored = self._stored[name]
         self._used.add(name)
         if shape is not None and stored.shape != shape:
@@ -224,6 +221,12 @@ class TensorFiles:
         if math.prod(stored.shape) * stored.dtype.itemsize != stored.size_bytes:
             raise CheckpointError(f"{stored.path} gives {name} the wrong size. {_REMEDY}")
         return stored
+
+    def _lacks(self, name: str) -> str:
+        return (
+            f"The checkpoint has no tensor {name}, which its config.json calls for. "
+            "Check that the config and the weights belong together, and that all are there."
+        )
 
     def find_plain(self, name: str, *shape: int) -> StoredTensor:
         """A tensor that must not be quantized."""

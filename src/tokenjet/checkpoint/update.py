@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 128 << 20  # it bounds what quantizing takes beside the weights
 _REMEDY = "Give weights of the same model, quantized alike, or start a new engine on these."
-_BUFFERS = ".layer_scalar", ".e_score_correction_bias"  # which transformers keeps as such
 
 
 class Weights:
@@ -60,13 +59,11 @@ class Update(Loader):
         for old, new in self._small.values():
             old.copy_(new)
 
-    def find(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
-        if name.endswith(_BUFFERS) and name not in self:
-            raise CheckpointError(
-                f"The update has no tensor {name}. It is a buffer, which named_parameters() "
-                "leaves out. Give the model's state_dict()."
-            )
-        return super().find(name, shape)
+    def _lacks(self, name: str) -> str:
+        return (
+            f"The update has no tensor {name}. Give every tensor in one call. If it is a buffer, "
+            "which named_parameters() leaves out, give the model's state_dict()."
+        )
 
     def place(self, name: str, room: T) -> T:
         if (key := self._key(name, room)) not in self._present:
