@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from tokenjet.cluster.settings import ClusterSettings
 from tokenjet.core.errors import SettingError
+from tokenjet.core.host import count_cores
 from tokenjet.core.settings import EngineSettings
 
 _EXTRA_MODULES = ("ray", "starlette", "pyarrow", "pandas")
@@ -60,7 +61,7 @@ def connect(cluster: ClusterSettings) -> Iterator[None]:
 
 
 def _start(stack: ExitStack, num_engines: int) -> None:
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // num_engines))}
+    threads = {"OMP_NUM_THREADS": str(max(1, count_cores() // num_engines))}
     token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     os.environ.update(_DEFAULTS | threads | dict(os.environ) | _PRIVATE | token)
     import ray

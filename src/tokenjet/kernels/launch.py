@@ -19,6 +19,8 @@ from typing import Any
 
 import torch
 
+from tokenjet.core.host import count_cores
+
 try:
     import triton
     import triton.language as tl
@@ -194,7 +196,7 @@ def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
 
 
 def _all_cores() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
+    return ThreadPoolExecutor(min(16, count_cores()))
 
 
 def _load(kernels: Iterable[Any], ignore_errors: bool) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenjet.core.errors import RequestError
+from tokenjet.core.host import count_cores
 from tokenjet.core.params import StructuredOutputsParams
 from tokenjet.text import lark
 from tokenjet.text.deep_stack import on_deep_stack
@@ -134,7 +134,7 @@ class GrammarCompiler:
     def _executor(self) -> LLExecutor:
         import llguidance
 
-        return llguidance.LLExecutor(min(_THREADS, os.cpu_count() or 1))
+        return llguidance.LLExecutor(min(_THREADS, count_cores()))
 
     def warm_up(self) -> None:
         """Index the vocabulary now, as a server should before it takes requests.

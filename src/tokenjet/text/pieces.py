@@ -5,15 +5,15 @@ always end a word there, and how they match one side does not depend on the othe
 """
 
 import json
-import os
 import re
 import threading
 from typing import Any
 
 import tokenizers
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_MOST_PIECES = min(8, _CORES // 2)  # pieces that must wait for a core are slower than the whole
+from tokenjet.core.host import count_cores
+
+_MOST_PIECES = min(8, count_cores() // 2)  # pieces that wait for a core are slower than the whole
 _FEWEST_CHARS = 256  # a shorter piece takes less time than waking a thread
 _CUT = re.compile(r"[A-Za-z](?= [A-Za-z])")
 _CUT_WITHIN_CHARS = 1024  # searching holds the GIL
