@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenjet.core.speculative import MOST_DRAFTS
 from tokenjet.core.step import NO_TOKEN, Ints, StepPlan
 from tokenjet.kernels.attention.prefill import list_tiles, tile_tokens
-from tokenjet.kernels.attention.splits import LatentSplitter, Splitter, list_pieces, splitter_for
+from tokenjet.kernels.attention.splits import LatentSplitter, Splitter, list_pieces
 from tokenjet.kernels.host_copy import host_copy
 from tokenjet.kernels.latent import attention as latents
 from tokenjet.kernels.launch import cdiv
@@ -122,9 +122,10 @@ class DeviceState:
         self.sampler = Sampler(self._cells[:, :CELLS], vocab_size, setup.logprobs_mode)
 
         queries = self._cells.new_empty(0, dtype=setup.dtype)
+        keys = self._cells.new_empty(0, dtype=setup.cache_dtype)
         self._dividers = [
             _Divider(
-                splitter_for(queries.new_empty((0, *page), dtype=setup.cache_dtype)),
+                (LatentSplitter if latent else Splitter)(keys.view(0, *page)),
                 latents.tile_tokens(queries) if latent else tile_tokens(queries, group, page[-1]),
                 layout.window_of(i) if len(layout.shapes) > 1 else 0,
                 not latent,

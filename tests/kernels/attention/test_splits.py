@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokenjet.kernels.attention import splits
-from tokenjet.kernels.attention.splits import keys_ahead, splitter_for
+from tokenjet.kernels.attention.splits import LatentSplitter, Splitter, keys_ahead
 from tokenjet.kernels.launch import PREFETCH_BYTES, Card
 
 H100, L4 = Card(90, 132, 232448), Card(89, 58, 101376)
@@ -22,6 +22,10 @@ def caches():
             shape = 1, heads, 2, 16, size
             yield SimpleNamespace(shape=shape, is_cuda=True, element_size=lambda b=item_bytes: b)
     yield SimpleNamespace(shape=(1, 1, 1, 16, 576), is_cuda=True, element_size=lambda: 2)  # latents
+
+
+def splitter_for(cache):
+    return LatentSplitter(cache) if cache.shape[2] == 1 else Splitter(cache)
 
 
 def test_every_batch_has_room_for_its_pieces(card):

@@ -125,10 +125,6 @@ class LatentSplitter:
         return fitting
 
 
-def splitter_for(cache: Tensor) -> Splitter | LatentSplitter:
-    return LatentSplitter(cache) if cache.shape[2] == 1 else Splitter(cache)
-
-
 def list_pieces(counts: Ints, shares: NDArray[np.bool_], pieces: Ints, merges: Ints) -> None:
     """Fill the lists `[n, 4]` of `decode_attention`. Zeros pad them.
 
