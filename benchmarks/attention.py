@@ -1,11 +1,12 @@
-"""Times the attention kernels on a GPU, over a paged cache whose blocks are shuffled.
+"""Times prefill and decode attention on a GPU, over a paged cache whose blocks are shuffled.
 
     python benchmarks/attention.py
 
-Prefill is set beside FlashAttention-3 if vLLM is installed, which multiplies in FP8 when the cache
-is FP8. Decode is given with and without reading a shared prefix once.
+Both are set beside FlashAttention-3 if vLLM is installed, which multiplies in FP8 when the cache is
+FP8. Decode is given with and without reading a shared prefix once. The peer reads it for each row.
 """
 
+import importlib.util
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -117,15 +118,16 @@ def main() -> None:
     with compiling():
         for inputs in prefills:
             inputs.prefill()()
+    vllm = importlib.util.find_spec("vllm") is not None
     for inputs in prefills:
-        try:
-            peer = teraflops(inputs.load, inputs.flash_attention())
-        except ImportError:
-            peer = "not installed"
-        print(inputs.load, teraflops(inputs.load, inputs.prefill()), "FlashAttention-3:", peer)
+        print(inputs.load, teraflops(inputs.load, inputs.prefill()))
+        if vllm:
+            print("  FlashAttention-3:", teraflops(inputs.load, inputs.flash_attention()))
     for inputs in decodes:
         once, apart = (time_us(inputs.decode(shared)) for shared in (inputs.load.shared, 0))
         print(inputs.load, f"{once:.0f} µs; with the prefix read for each: {apart:.0f} µs")
+        if vllm:
+            print(f"  FlashAttention-3: {time_us(inputs.flash_attention()):.0f} µs")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> dict:
     llm = engine.LLM(
         model=str(args.folder),
         skip_tokenizer_init=True,
-        max_model_len=8192,
+        max_model_len=max(args.prompts) + 1 if args.prompts else 8192,
         gpu_memory_utilization=0.9,
         enable_prefix_caching=True,
         max_num_seqs=args.batch,
@@ -59,6 +59,9 @@ def main(args: argparse.Namespace) -> dict:
     report["start_s"] = round(time.perf_counter() - started, 1)
     if args.start_only:
         return report
+    if args.prompts:
+        seconds = {n: round(workloads.seconds([(n, 1)], tries=2), 2) for n in args.prompts}
+        return report | {"prompt_s": seconds}
     report |= workloads.rows()
     print("TIMES", json.dumps(report), flush=True)
     saved = args.folder / f"{args.engine}-{args.step_tokens}.samples"
@@ -80,4 +83,5 @@ if __name__ == "__main__":
     parser.add_argument("--settings", type=json.loads, default={}, help="more of LLM's, as JSON")
     parser.add_argument("--caches", type=Path, help="keep compile caches here; default: empty ones")
     parser.add_argument("--start-only", action="store_true", help="stop after the first tokens")
+    parser.add_argument("--prompts", nargs="+", type=int, help="time only lone prompts this long")
     print("RESULT", json.dumps(main(parser.parse_args())), flush=True)
