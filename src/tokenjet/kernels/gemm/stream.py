@@ -7,6 +7,9 @@ copy the inputs, and four multiply.
 wgmma takes 64 rows, and few matrices have 64 for every SM. So rows are folded: `fold` neighbouring
 pieces of a row, of 128 bytes each, become rows of one tile, and those of a token become columns.
 The products of unlike pieces are dropped. That splits K with no second kernel to add up the parts.
+
+A model needs some twenty forms of this, so its loops' bodies are functions. Triton's front end
+reads a function once, but each level of nested loops twice over, and a cold start waits for that.
 """
 
 from __future__ import annotations
@@ -27,14 +30,46 @@ def _rows(block: tl.tensor, lane: tl.tensor, width: tl.tensor, SIZES: tl.constex
 
 
 @gluon_jit()
+def _fill_weights(
+    ring: tl.tensor, step: tl.tensor, flight: tl.tensor, tiles: tl.tensor, expert: tl.tensor,
+    block: tl.tensor, turn: tl.tensor, SIZES: tl.constexpr,
+) -> None:
+    slots, _, full, free = ring
+    DEPTH: tl.constexpr = SIZES.depth
+    slot = step % SIZES.stages
+    wait(free, step - SIZES.stages)
+    wait(full, step - flight)  # a longer queue would only hold up other kernels' loads
+    hopper.mbarrier.expect(full.index(slot), DEPTH * 64 * 128)
+    for i in gl.static_range(DEPTH):
+        piece = (turn * DEPTH + i) * SIZES.fold
+        at = [expert * SIZES.halves, block * tiles.block_shape[1], piece, 0]
+        into = slots.index(slot * DEPTH + i)
+        into = into._reinterpret(slots.dtype, tiles.block_shape, tiles.layout)
+        hopper.tma.async_copy_global_to_shared(tiles, at, full.index(slot), into)
+
+
+@gluon_jit()
+def _fill_scales(
+    ring: tl.tensor, step: tl.tensor, w_scale: tl.tensor, strides: tl.tensor, row: tl.tensor,
+    lane: tl.tensor, turn: tl.tensor, pieces: tl.tensor, SIZES: tl.constexpr,
+) -> None:
+    _, scales, full, _ = ring
+    DEPTH: tl.constexpr = SIZES.depth
+    slot = step % SIZES.stages
+    for i in gl.static_range(DEPTH):
+        own = (turn * DEPTH + i) * SIZES.fold + lane % SIZES.fold
+        at = w_scale + row // strides[2] * strides[0] + own * strides[1]
+        into = scales.index(slot * DEPTH + i)
+        hopper.async_copy.async_copy_global_to_shared(into, at, own < pieces)
+    hopper.async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+
+
+@gluon_jit()
 def _copy_weights(
     ring: tl.tensor, shape: tl.tensor, tiles: tl.tensor, w_scale: tl.tensor, strides: tl.tensor,
     ids: tl.tensor, counts: tl.tensor, pacing: tl.tensor, SIZES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    slots, scales, full, free = ring
-    DEPTH: tl.constexpr = SIZES.depth
     tokens, width, pieces, blocks, turns = shape
-    copy: tl.constexpr = hopper.async_copy.async_copy_global_to_shared
     lane = gl.arange(0, 64, gl.BlockedLayout([1], [32], [1], [0]))
     work = share(ids, counts, tokens, blocks, SIZES, PDL)
     flight, lead = pacing
@@ -43,27 +78,34 @@ def _copy_weights(
     for batch in range(work[0], work[1]):
         expert, _before, first, end = find_batch(ids, work, batch, blocks)
         for block in range(first, end):
-            row = expert * SIZES.halves * width + _rows(block, lane, width, SIZES)
+            if SIZES.blocked:
+                row = expert * SIZES.halves * width + _rows(block, lane, width, SIZES)
             for turn in range(turns):
-                slot = step % SIZES.stages
-                wait(free, step - SIZES.stages)
-                wait(full, step - flight)  # a longer queue would only hold up other kernels' loads
-                hopper.mbarrier.expect(full.index(slot), DEPTH * 64 * 128)
-                for i in gl.static_range(DEPTH):
-                    piece = (turn * DEPTH + i) * SIZES.fold
-                    at = [expert * SIZES.halves, block * tiles.block_shape[1], piece, 0]
-                    into = slots.index(slot * DEPTH + i)
-                    into = into._reinterpret(slots.dtype, tiles.block_shape, tiles.layout)
-                    hopper.tma.async_copy_global_to_shared(tiles, at, full.index(slot), into)
+                _fill_weights(ring, step, flight, tiles, expert, block, turn, SIZES)
                 if SIZES.blocked:
-                    for i in gl.static_range(DEPTH):
-                        own = (turn * DEPTH + i) * SIZES.fold + lane % SIZES.fold
-                        scale_at = w_scale + row // strides[2] * strides[0] + own * strides[1]
-                        copy(scales.index(slot * DEPTH + i), scale_at, own < pieces)
-                    hopper.async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+                    _fill_scales(ring, step, w_scale, strides, row, lane, turn, pieces, SIZES)
                 if step == last:
                     let_next_start(PDL)
                 step += 1
+
+
+@gluon_jit()
+def _fill_inputs(
+    ring: tl.tensor, step: tl.tensor, turn: tl.tensor, inputs: tl.tensor, factors: tl.tensor,
+    stride: tl.tensor, SIZES: tl.constexpr,
+) -> None:
+    """`inputs` and `factors` are each their first pieces' addresses, and how many are left."""
+    slots, scales, full, free = ring
+    DEPTH: tl.constexpr = SIZES.depth
+    copy: tl.constexpr = hopper.async_copy.async_copy_global_to_shared
+    slot = step % SIZES.stages
+    wait(free, step - SIZES.stages)
+    for i in gl.static_range(DEPTH):
+        piece, into = (turn * DEPTH + i) * SIZES.fold, slot * DEPTH + i
+        copy(slots.index(into), inputs[0] + piece * slots.shape[2], piece < inputs[1])
+        if SIZES.blocked:
+            copy(scales.index(into), factors[0] + piece * stride, piece < factors[1])
+    hopper.async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
 
 
 @gluon_jit()
@@ -71,39 +113,65 @@ def _copy_inputs(
     ring: tl.tensor, shape: tl.tensor, x: tl.tensor, x_scale: tl.tensor, strides: tl.tensor,
     ids: tl.tensor, members: tl.tensor, counts: tl.tensor, SIZES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
-    slots, scales, full, free = ring
-    DEPTH: tl.constexpr = SIZES.depth
     tokens, _, pieces, blocks, turns = shape
-    COLUMNS: tl.constexpr = slots.shape[1]
-    BK: tl.constexpr = slots.shape[2]
+    COLUMNS: tl.constexpr = ring[0].shape[1]
+    BK: tl.constexpr = ring[0].shape[2]
     ROWS: tl.constexpr = gl.BlockedLayout([1, BK // 8], [4, 8], [2, 1], [1, 0])
     column = gl.arange(0, COLUMNS, gl.SliceLayout(1, ROWS))
     k = gl.arange(0, BK, gl.SliceLayout(0, ROWS))[None, :]
     flat = gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [2], [0]))
-    copy: tl.constexpr = hopper.async_copy.async_copy_global_to_shared
     work = share(ids, counts, tokens, blocks, SIZES, PDL)
     step = 0
     for batch in range(work[0], work[1]):
         found = find_batch(ids, work, batch, blocks)
         row = find_inputs(ids, members, counts, tokens, found, column // SIZES.fold, SIZES)
         at = x + ((row * pieces + column % SIZES.fold) * BK)[:, None] + k
-        left = gl.where(row >= 0, pieces - column % SIZES.fold, 0)[:, None]
+        inputs = at, gl.where(row >= 0, pieces - column % SIZES.fold, 0)[:, None]
+        factors: tl.tensor = ()
         if SIZES.blocked:
             own = find_inputs(ids, members, counts, tokens, found, flat // SIZES.fold, SIZES)
             scale_at = x_scale + own * strides[0] + flat % SIZES.fold * strides[1]
-            scales_left = gl.where(own >= 0, pieces - flat % SIZES.fold, 0)
+            factors = scale_at, gl.where(own >= 0, pieces - flat % SIZES.fold, 0)
         wait_for_inputs(PDL)
         for _block in range(found[2], found[3]):
             for turn in range(turns):
-                slot = step % SIZES.stages
-                wait(free, step - SIZES.stages)
-                for i in gl.static_range(DEPTH):
-                    piece, into = (turn * DEPTH + i) * SIZES.fold, slot * DEPTH + i
-                    copy(slots.index(into), at + piece * BK, piece < left)
-                    if SIZES.blocked:
-                        copy(scales.index(into), scale_at + piece * strides[1], piece < scales_left)
-                hopper.async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+                _fill_inputs(ring, step, turn, inputs, factors, strides[1], SIZES)
                 step += 1
+
+
+@gluon_jit()
+def _add_stage(
+    acc: tl.tensor, left: tl.tensor, right: tl.tensor, step: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    MMA: tl.constexpr = acc.type.layout
+    DEPTH: tl.constexpr = SIZES.depth
+    slot = step % SIZES.stages
+    wait(left[2], step)
+    wait(right[2], step)
+    # FP8 tensor cores keep about 14 bits of a running sum, so each stage starts its own.
+    parts: tl.tensor = ()
+    for i in gl.static_range(DEPTH):
+        w, x = left[0].index(slot * DEPTH + i), right[0].index(slot * DEPTH + i).permute((1, 0))
+        if SIZES.blocked or i == 0:
+            part = gl.zeros(acc.shape, gl.float32, MMA)
+            part = hopper.warpgroup_mma(w, x, part, use_acc=False, is_async=True)
+        else:
+            part = hopper.warpgroup_mma(w, x, part, is_async=True)
+        parts += (part,)
+    if SIZES.blocked:
+        factors: tl.tensor = ()
+        for i in gl.static_range(DEPTH):
+            by_row = left[1].index(slot * DEPTH + i).load(gl.SliceLayout(1, MMA))
+            by_column = right[1].index(slot * DEPTH + i).load(gl.SliceLayout(0, MMA))
+            factors += (by_row[:, None] * by_column[None, :],)
+        parts = hopper.warpgroup_mma_wait(0, parts)
+        for i in gl.static_range(DEPTH):
+            acc += parts[i] * factors[i]
+    else:
+        acc += hopper.warpgroup_mma_wait(0, (part,))
+    gl.thread_barrier()  # one thread arrives for all four warps
+    hopper.mbarrier.arrive(left[3].index(slot))
+    return acc
 
 
 @gluon_jit()
@@ -113,36 +181,31 @@ def _products(
 ) -> tl.tensor:
     """One item's, from step `first` of the rings on."""
     COLUMNS: tl.constexpr = right[0].shape[1]
-    DEPTH: tl.constexpr = SIZES.depth
     acc = gl.zeros((64, COLUMNS), gl.float32, MMA)
     for step in range(first, first + turns):
-        slot = step % SIZES.stages
-        wait(left[2], step)
-        wait(right[2], step)
-        # FP8 tensor cores keep about 14 bits of a running sum, so each stage starts its own.
-        parts: tl.tensor = ()
-        for i in gl.static_range(DEPTH):
-            w, x = left[0].index(slot * DEPTH + i), right[0].index(slot * DEPTH + i).permute((1, 0))
-            if SIZES.blocked or i == 0:
-                part = gl.zeros((64, COLUMNS), gl.float32, MMA)
-                part = hopper.warpgroup_mma(w, x, part, use_acc=False, is_async=True)
-            else:
-                part = hopper.warpgroup_mma(w, x, part, is_async=True)
-            parts += (part,)
-        if SIZES.blocked:
-            factors: tl.tensor = ()
-            for i in gl.static_range(DEPTH):
-                by_row = left[1].index(slot * DEPTH + i).load(gl.SliceLayout(1, MMA))
-                by_column = right[1].index(slot * DEPTH + i).load(gl.SliceLayout(0, MMA))
-                factors += (by_row[:, None] * by_column[None, :],)
-            parts = hopper.warpgroup_mma_wait(0, parts)
-            for i in gl.static_range(DEPTH):
-                acc += parts[i] * factors[i]
-        else:
-            acc += hopper.warpgroup_mma_wait(0, (part,))
-        gl.thread_barrier()  # one thread arrives for all four warps
-        hopper.mbarrier.arrive(left[3].index(slot))
+        acc = _add_stage(acc, left, right, step, SIZES)
     return acc
+
+
+@gluon_jit()
+def _by_token(
+    y: tl.tensor, lane: tl.tensor, column: tl.tensor, limit: tl.tensor, ACT: tl.constexpr,
+    SIZES: tl.constexpr, BOTH: tl.constexpr,
+) -> tl.tensor:
+    """An item's products, unfolded, transposed and gated."""
+    FOLD: tl.constexpr = SIZES.fold
+    BM: tl.constexpr = SIZES.tokens
+    OUT: tl.constexpr = gl.SliceLayout(2, BOTH)
+    if FOLD > 1:
+        y = gl.where(lane[:, None] % FOLD == column % FOLD, y, 0.0)
+        y = gl.sum(gl.sum(gl.reshape(y, (64 // FOLD, FOLD, BM, FOLD)), 3), 1)
+    if SIZES.halves == 2:
+        y = gl.permute(gl.reshape(y, (2, 32 // FOLD, BM)), (2, 1, 0))
+        gate, up = gl.split(gl.convert_layout(y, BOTH))
+        y = gl.convert_layout(activate(gate, up, limit, ACT), OUT)
+    else:
+        y = gl.convert_layout(gl.permute(y, (1, 0)), OUT)
+    return y
 
 
 @gluon_jit()
@@ -189,15 +252,7 @@ def _multiply(
                 y = y * by_row * by_column
             if bias is not None:
                 y += addend.to(gl.float32)
-            if FOLD > 1:
-                y = gl.where(lane[:, None] % FOLD == column % FOLD, y, 0.0)
-                y = gl.sum(gl.sum(gl.reshape(y, (64 // FOLD, FOLD, BM, FOLD)), 3), 1)
-            if SIZES.halves == 2:
-                y = gl.permute(gl.reshape(y, (2, BN, BM)), (2, 1, 0))
-                gate, up = gl.split(gl.convert_layout(y, BOTH))
-                y = gl.convert_layout(activate(gate, up, limit, ACT), OUT)
-            else:
-                y = gl.convert_layout(gl.permute(y, (1, 0)), OUT)
+            y = _by_token(y, lane, column, limit, ACT, SIZES, BOTH)
             if weights is not None:
                 y *= weight
             if out_scale is not None:
