@@ -17,6 +17,7 @@ import os
 import random
 import shlex
 import signal
+import socket
 import statistics
 import string
 import subprocess
@@ -193,6 +194,12 @@ async def load(url: str, work: Workload, models: tuple[str, ...], seed: str, shr
     )
 
 
+def free_port() -> int:
+    """On a fixed one, another run's server could answer, and be timed in place of this one's."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def launch(name: str, port: int, args: argparse.Namespace) -> subprocess.Popen:
     engine, key = name.split(":")
     setup = SETUPS[key]
@@ -258,7 +265,7 @@ async def report(task: str, label: str, result: Awaitable[dict]) -> None:
 
 
 async def main(args: argparse.Namespace) -> None:
-    ports = {name: args.port + n for n, name in enumerate(args.servers)}
+    ports = {name: free_port() for name in args.servers}
     urls = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
     servers = {name: launch(name, port, args) for name, port in ports.items()}
     started = time.monotonic()
@@ -290,7 +297,6 @@ if __name__ == "__main__":
     parser.add_argument("--regret", action="store_true", help="then check the answers")
     parser.add_argument("--root", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--logs", type=Path, default=Path("/tmp"))
-    parser.add_argument("--port", type=int, default=18400)
     parser.add_argument("--wait", type=float, default=600, help="seconds that a start may take")
     parser.add_argument("--shrink", type=int, default=1, help="divide all sizes, for a dry run")
     uvloop.run(main(parser.parse_args()))
