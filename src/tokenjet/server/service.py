@@ -39,7 +39,6 @@ class LocalEngine:
         options = settings.chat_options
         text = await asyncio.to_thread(ModelText.load, self._engine_settings, *options)
         limits = await engine.ready()
-        await asyncio.wrap_future(engine.call("warm_up"))
         api = Api(settings, self._engine_settings, engine, limits, text)
         self._held.callback(api.threads.close)
         for name, path in settings.adapters.items():
