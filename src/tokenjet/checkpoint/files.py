@@ -61,13 +61,19 @@ class StoredTensor:
         """These rows, or the whole tensor; in `buffer`, if there is one and it is large enough."""
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         size = math.prod(shape) * self.dtype.itemsize
-        if buffer is None or len(buffer) < size:
+        if buffer is None or buffer.numel() < size:
             buffer = torch.empty(size, dtype=torch.uint8)
-        with self.path.open("rb") as file:
+        else:
+            buffer = buffer[:size]
+        # Each call gives up the GIL, which experts' many tensors make costly. So no buffered file.
+        with self.path.open("rb", buffering=0) as file:
             file.seek(self.offset + (rows.start * self.row_bytes if rows else 0))
-            if file.readinto(buffer[:size].numpy().data) != size:
-                raise CheckpointError(f"{self.path} is cut off inside {self.name}. {_REMEDY}")
-        return buffer[:size].view(self.dtype).view(shape)
+            unread = buffer.numpy().data
+            while unread and (count := file.readinto(unread)):
+                unread = unread[count:]
+        if unread:
+            raise CheckpointError(f"{self.path} is cut off inside {self.name}. {_REMEDY}")
+        return buffer.view(self.dtype).view(shape)
 
     def cut(self, dim: int, share: Share | None, parts: int = 1) -> "StoredTensor":
         """`share` of `dim`. Past the first, `dim` may hold equal `parts`; each gives its share."""
