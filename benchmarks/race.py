@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> dict:
     llm = engine.LLM(
         model=str(args.folder),
         skip_tokenizer_init=True,
-        max_model_len=max(args.prompts) + 1 if args.prompts else 8192,
+        max_model_len=max([8192, *(length + 1 for length in args.prompts)]),
         gpu_memory_utilization=0.9,
         enable_prefix_caching=True,
         max_num_seqs=args.batch,
@@ -83,5 +83,5 @@ if __name__ == "__main__":
     parser.add_argument("--settings", type=json.loads, default={}, help="more of LLM's, as JSON")
     parser.add_argument("--caches", type=Path, help="keep compile caches here; default: empty ones")
     parser.add_argument("--start-only", action="store_true", help="stop after the first tokens")
-    parser.add_argument("--prompts", nargs="+", type=int, help="time only lone prompts this long")
+    parser.add_argument("--prompts", nargs="+", type=int, default=[], help="lengths to time alone")
     print("RESULT", json.dumps(main(parser.parse_args())), flush=True)

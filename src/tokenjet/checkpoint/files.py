@@ -61,7 +61,7 @@ class StoredTensor:
         """These rows, or the whole tensor; in `buffer`, if there is one and it is large enough."""
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         size = math.prod(shape) * self.dtype.itemsize
-        if buffer is None or buffer.numel() < size:
+        if buffer is None or len(buffer) < size:
             buffer = torch.empty(size, dtype=torch.uint8)
         else:
             buffer = buffer[:size]
