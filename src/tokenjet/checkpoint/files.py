@@ -63,17 +63,11 @@ class StoredTensor:
         size = math.prod(shape) * self.dtype.itemsize
         if buffer is None or len(buffer) < size:
             buffer = torch.empty(size, dtype=torch.uint8)
-        else:
-            buffer = buffer[:size]
-        # Each call gives up the GIL, which experts' many tensors make costly. So no buffered file.
-        with self.path.open("rb", buffering=0) as file:
+        with self.path.open("rb") as file:
             file.seek(self.offset + (rows.start * self.row_bytes if rows else 0))
-            unread = buffer.numpy().data
-            while unread and (count := file.readinto(unread)):
-                unread = unread[count:]
-        if unread:
-            raise CheckpointError(f"{self.path} is cut off inside {self.name}. {_REMEDY}")
-        return buffer.view(self.dtype).view(shape)
+            if file.readinto(buffer[:size].numpy().data) != size:
+                raise CheckpointError(f"{self.path} is cut off inside {self.name}. {_REMEDY}")
+        return buffer[:size].view(self.dtype).view(shape)
 
     def cut(self, dim: int, share: Share | None, parts: int = 1) -> "StoredTensor":
         """`share` of `dim`. Past the first, `dim` may hold equal `parts`; each gives its share."""
