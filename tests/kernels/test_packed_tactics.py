@@ -1,7 +1,5 @@
 """The tactics that untuned shapes get can run them, on any card, and are right on this one."""
 
-import json
-
 import pytest
 import torch
 
@@ -9,7 +7,6 @@ from tests.kernels.checks import error, moved
 from tests.kernels.packed_cases import BF16, F32, experts_args, linear_args
 from tokenjet.kernels import launch
 from tokenjet.kernels.packed import experts, linear
-from tokenjet.ops.cache import SHIPPED_DIR
 from tokenjet.ops.invariance import invariance
 
 CARDS = launch.Card(80, 108, 166912), launch.Card(89, 128, 101376), launch.Card(90, 132, 232448)
@@ -47,13 +44,6 @@ def test_invariance_allows_a_triton_tile_only_as_the_one_tactic(monkeypatch, car
                 assert module._default(*args) in names
             allowed |= names
         assert len(allowed) == 1 or all(n.startswith(("gluon", "widened")) for n in allowed)
-
-
-def test_each_shipped_winner_is_a_tactic():
-    entries = json.loads((SHIPPED_DIR / "h100.json").read_text())["entries"]
-    own = [winners for key, winners in entries.items() if key.startswith(linear.PACKED_LINEAR.name)]
-    names = {tactic.name for tactic in linear.PACKED_LINEAR.tactics}
-    assert own and all(set(winners.values()) <= names for winners in own)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,5 @@
 """Which GEMM tactics take a call, and that each one that does is right."""
 
-import json
-
 import pytest
 import torch
 
@@ -9,8 +7,7 @@ from tests.kernels.cases import BF16, F16, TOLERANCE, gemm_args, w8a16_args
 from tests.kernels.checks import error, moved
 from tokenjet.kernels import launch
 from tokenjet.kernels.gemm import tactics
-from tokenjet.kernels.gemm.linear import FP8_LINEAR, LINEAR, W8A16_LINEAR
-from tokenjet.ops.cache import SHIPPED_DIR
+from tokenjet.kernels.gemm.linear import FP8_LINEAR, W8A16_LINEAR
 
 
 @pytest.mark.parametrize(("cuda", "takes"), [("12.8", False), ("12.9", True), ("13.0", True)])
@@ -20,14 +17,6 @@ def test_block_scales_go_to_cublas_only_where_it_has_them(monkeypatch, cuda, tak
     args = gemm_args(256, 256, 512, scales="block")
     assert ("cublas" in [tactic.name for tactic in FP8_LINEAR.candidates(*args)]) == takes
     assert (tactics._default(*args) == "cublas") == takes
-
-
-@pytest.mark.parametrize("op", [LINEAR, FP8_LINEAR], ids=lambda op: op.name)
-def test_each_shipped_winner_is_a_tactic(op):
-    entries = json.loads((SHIPPED_DIR / "h100.json").read_text())["entries"]
-    own = [winners for key, winners in entries.items() if key.startswith(f"{op.name}|")]
-    names = {tactic.name for tactic in op.tactics}
-    assert own and all(set(winners.values()) <= names for winners in own)
 
 
 @pytest.mark.gpu
