@@ -229,7 +229,7 @@ async def ready(server: subprocess.Popen, url: str, deadline: float) -> bool:
                 async with session.get(f"{url}/health", timeout=aiohttp.ClientTimeout(2)) as reply:
                     if reply.status == 200:
                         return True
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.1)
     end(server)
     return False
 
@@ -272,7 +272,7 @@ async def main(args: argparse.Namespace) -> None:
     try:
         up = await asyncio.gather(*(ready(servers[n], urls[n], started + args.wait) for n in urls))
         print(
-            f"started in {time.monotonic() - started:.0f} s:",
+            f"started in {time.monotonic() - started:.1f} s:",
             dict(zip(urls, up, strict=True)),
             flush=True,
         )
