@@ -12,6 +12,8 @@ from safetensors.torch import load, save_file
 from tests import tiny
 from tokenjet.checkpoint import files, loader
 from tokenjet.core.errors import CheckpointError
+from tokenjet.core.settings import EngineSettings
+from tokenjet.source import source_of
 
 CPU = dict(device="cpu", dtype="float32")
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -51,6 +53,23 @@ def test_tensors_larger_than_the_read_buffer_match(tmp_path, monkeypatch, family
     monkeypatch.setattr(loader, "_CHUNK_BYTES", 1000)
     model = tiny.mxfp4(tmp_path) if family == "mxfp4" else tiny.plain(tmp_path, family)
     assert largest_error(model) < 1e-3
+
+
+@pytest.mark.parametrize("buffer_bytes", [40, 100, 1000])
+def test_small_tensors_keep_their_order_across_files_types_and_sizes(
+    original, tmp_path, monkeypatch, buffer_bytes
+):
+    monkeypatch.setattr(loader, "_CHUNK_BYTES", buffer_bytes)
+    tensors = {str(i): torch.randn(3 if i in (7, 8) else 4, 3) for i in range(24)}
+    tensors |= {name: tensors[name].half() for name in ("3", "4", "5")}
+    paths = [tmp_path / "a.safetensors", tmp_path / "b.safetensors"]
+    for path, names in zip(paths, ([*tensors][:13], [*tensors][13:]), strict=True):
+        save_file({name: tensors[name] for name in names}, path)
+    expected = torch.cat([*tensors.values()])
+    out, source = torch.zeros_like(expected), source_of(EngineSettings(model=str(original)))
+    with loader.Loader(source, out.dtype, out.device, tensors=paths) as reader:
+        reader.copy_all([reader.find(name) for name in tensors], out)
+    assert out.equal(expected)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
@@ -183,6 +202,8 @@ def test_a_file_that_is_cut_off_after_it_was_listed_is_refused(tmp_path):
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(CheckpointError, match="is cut off inside values"):
         stored.read()
+    with pytest.raises(CheckpointError, match="is cut off inside values"):
+        files.read_together([stored, stored], torch.empty(200, dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -64,10 +65,13 @@ class StoredTensor:
         if buffer is None or len(buffer) < size:
             buffer = torch.empty(size, dtype=torch.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.offset + (rows.start * self.row_bytes if rows else 0))
-            if file.readinto(buffer[:size].numpy().data) != size:
-                raise CheckpointError(f"{self.path} is cut off inside {self.name}. {_REMEDY}")
-        return buffer[:size].view(self.dtype).view(shape)
+            self._fill(file, (buffer := buffer[:size]).numpy().data, rows.start if rows else 0)
+        return buffer.view(self.dtype).view(shape)
+
+    def _fill(self, file: BufferedReader, target: memoryview, first_row: int = 0) -> None:
+        file.seek(self.offset + first_row * self.row_bytes)
+        if file.readinto(target) != len(target):
+            raise CheckpointError(f"{self.path} is cut off inside {self.name}. {_REMEDY}")
 
     def cut(self, dim: int, share: Share | None, parts: int = 1) -> "StoredTensor":
         """`share` of `dim`. Past the first, `dim` may hold equal `parts`; each gives its share."""
@@ -126,6 +130,15 @@ class _Slice(StoredTensor):
         target[..., : source.shape[-2], :] = source
         target[..., source.shape[-2] :, :] = 0
         return buffer[:size].view(self.dtype).view(len(rows), *self.shape[1:])
+
+
+def read_together(batch: Sequence[StoredTensor], buffer: Tensor) -> Tensor:
+    """Tensors of one file, type and width, one under another in `buffer`."""
+    first, space, end = batch[0], buffer.numpy().data, 0
+    with first.path.open("rb") as file:
+        for stored in batch:
+            stored._fill(file, space[end : (end := end + stored.size_bytes)])
+    return buffer[:end].view(first.dtype).view(-1, *first.shape[1:])
 
 
 def plain_name(name: str) -> str:

@@ -3,17 +3,18 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from tokenjet.checkpoint.files import StoredTensor, TensorFiles
+from tokenjet.checkpoint.files import StoredTensor, TensorFiles, read_together
 from tokenjet.kernels.launch import cdiv
 from tokenjet.quant.format import Part, WeightFormat
 from tokenjet.quant.stored import Share, Stored, Write
@@ -113,12 +114,25 @@ class Loader(TensorFiles):
     def copy(self, stored: Stored, out: Tensor) -> None:
         self.stream(stored, lambda rows, values: out[rows].copy_(values))
 
+    def copy_all(self, tensors: Sequence[Stored], out: Tensor) -> None:
+        """`copy`, for tensors that go one under another. Small ones travel together.
+
+        Experts have thousands, and with a job for each the threads would mostly wait for the GIL.
+        """
+        groups = [*_groups(tensors)]
+        sizes = [sum(stored.shape[0] for stored in group) for group in groups]
+        for group, rows in zip(groups, out.split(sizes), strict=True):
+            if len(group) == 1:
+                self.copy(group[0], rows)
+            else:
+                self.later(partial(self._copy_together, group, rows))
+
     def stream(self, stored: Stored, write: Write) -> None:
         """Call `write(rows, values)` for each run of rows, with the values on the host."""
         step = max(_CHUNK_BYTES // (math.prod(stored.shape[1:]) * stored.dtype.itemsize), 1)
         for first in range(0, stored.shape[0], step):
             rows = range(first, min(first + step, stored.shape[0]))
-            self._jobs.append(self._pool.submit(self._read, stored, rows, write))
+            self.later(partial(self._read, stored, rows, write))
 
     def later(self, job: Callable[[], object]) -> None:
         """Run `job`, which reads for itself, on one of the threads."""
@@ -130,10 +144,30 @@ class Loader(TensorFiles):
             torch.cuda.set_device(self.device)
         job()
 
-    @torch.inference_mode()
     def _read(self, stored: Stored, rows: range, write: Write) -> None:
+        write(slice(rows.start, rows.stop), stored.read(rows, self._buffer()))
+
+    def _copy_together(self, tensors: Sequence[StoredTensor], out: Tensor) -> None:
+        out.copy_(read_together(tensors, self._buffer()))
+
+    def _buffer(self) -> Tensor:
+        """This thread's own."""
         if not hasattr(self._local, "buffer"):
-            if on_gpu := self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
+            on_gpu = self.device.type == "cuda"
             self._local.buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
-        write(slice(rows.start, rows.stop), stored.read(rows, self._local.buffer))
+        buffer: Tensor = self._local.buffer
+        return buffer
+
+
+def _groups(tensors: Sequence[Stored]) -> Iterator[list[Any]]:
+    """Neighbours that lie whole in one file, are alike and fit in a buffer. Others come alone."""
+
+    def kind(stored: Stored) -> tuple[Path, torch.dtype, int] | None:
+        if type(stored) is not StoredTensor:
+            return None
+        return stored.path, stored.dtype, stored.size_bytes
+
+    for shared, alike in itertools.groupby(tensors, kind):
+        count = max(_CHUNK_BYTES // shared[2], 1) if shared else 1
+        while group := [*itertools.islice(alike, count)]:
+            yield group

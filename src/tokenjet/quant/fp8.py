@@ -15,7 +15,7 @@ from tokenjet.kernels.gemm.linear import fp8_linear, fp8_linear_into
 from tokenjet.kernels.launch import card, cdiv
 from tokenjet.kernels.quantize import FP8, GROUP, emit, quantize
 from tokenjet.quant.format import Activation, LinearFormat, empty_values, split_rows
-from tokenjet.quant.plain import PlainPart, copy_rows
+from tokenjet.quant.plain import PlainPart
 from tokenjet.quant.stored import Projection, Reader, Write
 
 
@@ -88,8 +88,7 @@ class Fp8(LinearFormat):
         self.scale.copy_(_fuse_scales(parts, len(self.values) if self.values.dim() == 3 else 0))
         if self.input_scale is not None:  # the parts share one input, so the widest range holds it
             self.input_scale.fill_(max(part.input_scale or 0 for part in parts))
-        for part, out in zip(parts, split_rows(self.values, parts), strict=True):
-            reader.stream(part.weight, partial(copy_rows, out))
+        reader.copy_all([part.weight for part in parts], self.values.flatten(0, -2))
 
     @property
     def operands(self) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -54,6 +54,9 @@ class Plain(LinearFormat):
         return cls(empty_values(reader, parts, experts, reader.dtype))
 
     def load(self, reader: Reader, parts: Sequence[PlainPart]) -> None:
+        if all(type(part) is PlainPart and not part.projection.stacked for part in parts):
+            reader.copy_all([part.weight for part in parts], self.values.flatten(0, -2))
+            return
         for part, out in zip(parts, split_rows(self.values, parts), strict=True):
             part.decode(reader, partial(copy_rows, out))
 
