@@ -10,8 +10,9 @@ import sysconfig
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 
 from tokenjet.core.host import count_cores
+from tokenjet.kernels.workers import Workers
 
 try:
     import triton
@@ -42,6 +44,8 @@ PREFETCH_BYTES = 4 << 20
 _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
 _compiled: dict[Hashable, Any] = {}  # by kernel, device, and all that Triton specializes on
 _front_end = threading.Lock()
+_workers: ContextVar[Workers | None] = ContextVar("workers", default=None)  # in compiling threads
+_FEWEST_CORES_FOR_WORKERS = 4  # with fewer, the back end keeps them all busy
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,20 +175,41 @@ def launch(
     run(x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks, *bound.values())
 
 
+class _HandOverError(Exception):
+    """Ends a compilation that a worker is to make."""
+
+
 def _compile(source: Any, options: dict[str, Any], **rest: Any) -> Any:
-    """`triton.compile`, but threads take turns in its front end, which is Python.
+    """`triton.compile`. What is not in the cache goes to a worker, once those are ready."""
+    # Triton writes a check for each integer sum and product, only to drop it unless it debugs.
+    rest["options"] = options | {"sanitize_overflow": options["debug"]}
+    if (workers := _workers.get()) is not None:
+        with suppress(_HandOverError):
+            return _compile_in_turn(source, rest, workers)
+        workers.run(_fill_cache, source, rest)
+    return _compile_in_turn(source, rest)
+
+
+def _compile_in_turn(source: Any, settings: dict[str, Any], workers: Workers | None = None) -> Any:
+    """Threads take turns in the front end, which runs only for what is not in the cache.
 
     If they shared the GIL, the largest kernel would be the last to leave it for the back end.
     """
-    make_ir = source.make_ir
 
     def in_turn(*args: Any) -> Any:
         with _front_end:
-            return make_ir(*args)
+            if workers is not None and workers.are_ready():
+                raise _HandOverError
+            return source.make_ir(*args)
 
-    source.make_ir = in_turn
-    # Triton writes a check for each integer sum and product, only to drop it unless it debugs.
-    return triton.compile(source, options=options | {"sanitize_overflow": options["debug"]}, **rest)
+    hooked = copy(source)
+    hooked.make_ir = in_turn
+    return triton.compile(hooked, **settings)
+
+
+def _fill_cache(source: Any, settings: dict[str, Any]) -> None:
+    triton.knobs.compilation.store_binary_only = True
+    triton.compile(source, **settings)
 
 
 def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
@@ -195,8 +220,8 @@ def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
     yield from (kernel for kernel in results if kernel is not None)
 
 
-def _all_cores() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(16, count_cores()))
+def _threads() -> int:
+    return min(16, count_cores())
 
 
 def _load(kernels: Iterable[Any], ignore_errors: bool) -> None:
@@ -206,7 +231,7 @@ def _load(kernels: Iterable[Any], ignore_errors: bool) -> None:
     again. So threads that load kernels at once can each get the other's launcher.
     """
     build, builds, arrived = triton.runtime.driver.active.launcher_cls, {}, []
-    with _all_cores() as pool:  # not the compiler's, whose threads mostly wait for their turn
+    with ThreadPoolExecutor(_threads()) as pool:  # not the compiler's, whose threads mostly wait
         for kernel in kernels:
             arrived.append(kernel)
             # A launcher is the same whatever its pointers and descriptors point to.
@@ -231,8 +256,11 @@ def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
     try:
         # Threads that load or compile want the GIL often and briefly, and would wait 5 ms for it.
         sys.setswitchinterval(5e-4)
-        knobs, pool = triton.knobs.compilation, _all_cores()
-        with knobs.scope(), pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        knobs, workers = triton.knobs.compilation, Workers(count := _threads())
+        used = workers if count >= _FEWEST_CORES_FOR_WORKERS else None
+        pool = ThreadPoolExecutor(count, initializer=_workers.set, initargs=(used,))
+        in_pool = triton.AsyncCompileMode(pool, ignore_errors=True)
+        with knobs.scope(), closing(workers), pool, in_pool:
             # Printing each stage's IR holds the GIL. The knob's setter would also call `setenv`,
             # which is not safe while threads load the weights.
             vars(knobs)["store_binary_only"] = True

@@ -1,0 +1,119 @@
+"""Processes that fill Triton's cache, since its front end is Python and holds the GIL.
+
+They return nothing and report nothing. What they fail to compile, the caller compiles again.
+"""
+
+import gc
+import io
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import Any
+
+
+class Workers:
+    """One process for each of `count` threads. It costs nothing until `are_ready` is asked."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting: Connection | None = None  # they close its other end when they are ready
+        self._idle: SimpleQueue[Connection] = SimpleQueue()
+
+    def are_ready(self) -> bool:
+        """Starts them, the first time. One thread at a time may ask."""
+        if self._starting is None:
+            ours, theirs = zip(*(Pipe() for _ in range(1 + self._count)), strict=True)
+            self._starting, descriptors = ours[0], [end.fileno() for end in theirs]
+            for end in ours[1:]:
+                self._idle.put(end)
+            with suppress(OSError):
+                self._process = _spawn(descriptors)
+            for end in theirs:
+                end.close()
+        return self._starting.poll()
+
+    def run(self, function: Callable[..., object], *args: object) -> None:
+        """Returns when a worker has made this call, or has failed to."""
+        worker, call = self._idle.get(), io.BytesIO()
+        with suppress(OSError, EOFError, pickle.PicklingError, TypeError, AttributeError):
+            _Pickler(call).dump((function, args))
+            worker.send_bytes(call.getvalue())
+            worker.recv_bytes()
+        self._idle.put(worker)
+
+    def close(self) -> None:
+        """Call it once no `run` is under way."""
+        while not self._idle.empty():
+            self._idle.get().close()
+        if self._starting is not None:
+            with self._starting:
+                if self._process is not None:
+                    if not self._starting.poll():
+                        self._process.kill()
+                    self._process.wait()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A kernel goes by its name, as a plain function does."""
+        is_kernel = isinstance(value, sys.modules["triton"].JITFunction)
+        return value.fn.__qualname__ if is_kernel else NotImplemented
+
+
+def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":
+    """`multiprocessing` would run the user's script again, or fork a process that has threads."""
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", __file__, *map(str, descriptors)],
+        stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""},
+    )
+
+
+def _work(caller: Connection) -> None:
+    while True:  # until the caller closes its end, or dies
+        call = caller.recv_bytes()
+        with suppress(Exception):
+            function, args = pickle.loads(call)
+            function(*args)
+        caller.send_bytes(b"")
+
+
+def main() -> None:
+    """Imports once what every worker needs, while Triton hashes its library, and forks them."""
+    starting, *callers = (Connection(int(word)) for word in sys.argv[1:])
+    gc.disable()
+    with ThreadPoolExecutor(1) as beside:
+        beside.submit(import_module("triton.runtime.cache").triton_key)
+        import_module("tokenjet.kernels.launch")
+    gc.freeze()
+    gc.enable()
+    starting.close()
+    children = []
+    while callers:
+        with callers.pop() as caller:
+            if child := os.fork():
+                children.append(child)
+                continue
+            try:
+                for other in callers:  # or a worker's death would go unseen
+                    other.close()
+                _work(caller)
+            finally:
+                os._exit(0)
+    for child in children:
+        os.waitpid(child, 0)
+    os._exit(0)  # the caller waits, and PyTorch takes long to shut down
+
+
+if __name__ == "__main__":
+    main()
