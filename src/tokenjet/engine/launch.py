@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
+from tokenjet.core.compilers import Compilers, compilers_ahead
 from tokenjet.core.log import log_to_stderr
 from tokenjet.core.settings import EngineSettings
 from tokenjet.engine.core import EngineCore, Runner
@@ -56,20 +57,27 @@ def _first_start(settings: EngineSettings) -> Iterator[None]:
     It would walk their objects several times during the start, and find no garbage.
     """
     collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with ThreadPoolExecutor(1) as beside:
-            if settings.device != "cpu":  # if this fails, PyTorch will find out why
-                beside.submit(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0))
-            import_module("tokenjet.runner")
-        gc.freeze()
-    finally:
-        if collecting:
-            gc.enable()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    with compilers_ahead("tokenjet.runner") as compilers:
+        gc.disable()
+        try:
+            with ThreadPoolExecutor(1) as beside:
+                if settings.device != "cpu":  # if this fails, PyTorch will find out why
+                    beside.submit(_wake_gpu, compilers)
+                import_module("tokenjet.runner")
+            gc.freeze()
+        finally:
+            if collecting:
+                gc.enable()
+        try:
+            yield
+        finally:
+            gc.unfreeze()
+
+
+def _wake_gpu(compilers: Compilers) -> None:
+    driver = ctypes.CDLL("libcuda.so.1")
+    compilers.start()  # at the first kernel that the cache lacks, they would come seconds late
+    driver.cuInit(0)
 
 
 def eos_token_ids(source: ModelSource, tokenizer: Tokenizer | None) -> tuple[int, ...]:

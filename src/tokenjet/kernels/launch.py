@@ -20,8 +20,7 @@ from typing import Any
 
 import torch
 
-from tokenjet.core.host import count_cores
-from tokenjet.kernels.workers import Workers
+from tokenjet.core.compilers import Compilers, count_threads, find_compilers
 
 try:
     import triton
@@ -44,8 +43,7 @@ PREFETCH_BYTES = 4 << 20
 _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
 _compiled: dict[Hashable, Any] = {}  # by kernel, device, and all that Triton specializes on
 _front_end = threading.Lock()
-_workers: ContextVar[Workers | None] = ContextVar("workers", default=None)  # in compiling threads
-_FEWEST_CORES_FOR_WORKERS = 4  # with fewer, the back end keeps them all busy
+_workers: ContextVar[Compilers | None] = ContextVar("workers", default=None)  # a pool thread's
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,10 +185,10 @@ def _compile(source: Any, options: dict[str, Any], **rest: Any) -> Any:
         with suppress(_HandOverError):
             return _compile_in_turn(source, rest, workers)
         workers.run(_fill_cache, source, rest)
-    return _compile_in_turn(source, rest)
+    return _compile_in_turn(source, rest, None)
 
 
-def _compile_in_turn(source: Any, settings: dict[str, Any], workers: Workers | None = None) -> Any:
+def _compile_in_turn(source: Any, settings: dict[str, Any], workers: Compilers | None) -> Any:
     """Threads take turns in the front end, which runs only for what is not in the cache.
 
     If they shared the GIL, the largest kernel would be the last to leave it for the back end.
@@ -220,10 +218,6 @@ def _finished(kernels: set[Any], ignore_errors: bool) -> Iterator[Any]:
     yield from (kernel for kernel in results if kernel is not None)
 
 
-def _threads() -> int:
-    return min(16, count_cores())
-
-
 def _load(kernels: Iterable[Any], ignore_errors: bool) -> None:
     """Build the kernels' C launchers as they arrive, and then load the kernels one by one.
 
@@ -231,7 +225,7 @@ def _load(kernels: Iterable[Any], ignore_errors: bool) -> None:
     again. So threads that load kernels at once can each get the other's launcher.
     """
     build, builds, arrived = triton.runtime.driver.active.launcher_cls, {}, []
-    with ThreadPoolExecutor(_threads()) as pool:  # not the compiler's, whose threads mostly wait
+    with ThreadPoolExecutor(count_threads()) as pool:  # the compiler's threads mostly wait
         for kernel in kernels:
             arrived.append(kernel)
             # A launcher is the same whatever its pointers and descriptors point to.
@@ -256,9 +250,8 @@ def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
     try:
         # Threads that load or compile want the GIL often and briefly, and would wait 5 ms for it.
         sys.setswitchinterval(5e-4)
-        knobs, workers = triton.knobs.compilation, Workers(count := _threads())
-        used = workers if count >= _FEWEST_CORES_FOR_WORKERS else None
-        pool = ThreadPoolExecutor(count, initializer=_workers.set, initargs=(used,))
+        knobs, workers = triton.knobs.compilation, find_compilers()
+        pool = ThreadPoolExecutor(count_threads(), initializer=_workers.set, initargs=(workers,))
         in_pool = triton.AsyncCompileMode(pool, ignore_errors=True)
         with knobs.scope(), closing(workers), pool, in_pool:
             # Printing each stage's IR holds the GIL. The knob's setter would also call `setenv`,

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tokenjet.kernels.workers import Workers
+from tokenjet.core.compilers import Compilers, compilers_ahead, find_compilers
 
 pytest.importorskip("triton")
 
@@ -19,13 +19,14 @@ import sys, time
 from triton.compiler import code_generator
 from tests.kernels.cases import CASES
 from tests.kernels.compile_for import compiled
-from tokenjet.kernels import launch, workers
+from tokenjet.core.compilers import Compilers
+from tokenjet.kernels import launch
 
 fate, front_ends, front_end = sys.argv[1], [], code_generator.ast_to_ttir
 code_generator.ast_to_ttir = lambda *a, **k: front_ends.append(1) or front_end(*a, **k)
 if fate == "missing":
     sys.executable = "/no/python"
-launch._workers.set(pool := workers.Workers(1))
+launch._workers.set(pool := Compilers(4))
 while not pool.are_ready():
     time.sleep(0.05)
 calls = [CASES[name]() for name in sys.argv[2:]]
@@ -37,7 +38,7 @@ print(len(front_ends) / len(kernels))
 
 
 def started(count):
-    workers = Workers(count)
+    workers = Compilers(count)
     while not workers.are_ready():
         time.sleep(0.05)
     return closing(workers)
@@ -55,21 +56,34 @@ def test_a_kernel_comes_from_a_worker_or_else_is_compiled_here(tmp_path, fate, s
 
 def test_no_call_hangs_or_raises_and_no_process_outlives_the_pool(tmp_path):
     before = set(psutil.Process().children(recursive=True))
-    with started(2) as workers:
+    with started(4) as workers:
         workers.run(int, "it raises")
         workers.run(lambda: "it cannot be sent")
         workers.run(os._exit, 1)
-        paths = [tmp_path / name for name in "ab"]
-        for path in paths:  # the workers take turns, and one of the two is dead
+        paths = [tmp_path / name for name in "abcd"]
+        for path in paths:  # the workers take turns, and the last is dead
             workers.run(Path.touch, path)
-        assert [path.exists() for path in paths] == [True, False]
+        assert [path.exists() for path in paths] == [True, True, True, False]
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_a_pool_that_is_closed_while_it_starts_leaves_no_process():
     before = set(psutil.Process().children(recursive=True))
-    with closing(Workers(2)) as workers:
+    with closing(Compilers(4)) as workers:
         assert set(psutil.Process().children(recursive=True)) <= before
         assert not workers.are_ready()
         assert set(psutil.Process().children()) - before
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_few_cores_start_no_process():
+    before = set(psutil.Process().children())
+    with closing(Compilers(3)) as workers:
+        assert not workers.are_ready()
+        assert set(psutil.Process().children()) <= before
+
+
+def test_workers_that_were_made_ahead_are_found_only_inside_their_block():
+    with compilers_ahead("tokenjet.runner") as workers:
+        assert find_compilers() is workers
+    assert find_compilers() is not workers

@@ -9,36 +9,52 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
+from tokenjet.core.host import count_cores
 
-class Workers:
-    """One process for each of `count` threads. It costs nothing until `are_ready` is asked."""
+_FEWEST_CORES = 4  # with fewer, Triton's back end keeps them all busy from threads
+_ahead: ContextVar["Compilers | None"] = ContextVar("compilers", default=None)
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+
+def count_threads() -> int:
+    """How many kernels compile at once."""
+    return min(16, count_cores())
+
+
+class Compilers:
+    """A worker for each of `count` threads. They import `module` before they take any call."""
+
+    def __init__(self, count: int, module: str = "tokenjet.kernels") -> None:
+        self._count, self._module = count, module
         self._process: subprocess.Popen[bytes] | None = None
         self._starting: Connection | None = None  # they close its other end when they are ready
         self._idle: SimpleQueue[Connection] = SimpleQueue()
 
+    def start(self) -> None:
+        """Does nothing a second time, or where workers would not pay."""
+        if self._starting is not None or self._count < _FEWEST_CORES:
+            return
+        ours, theirs = zip(*(Pipe() for _ in range(1 + self._count)), strict=True)
+        self._starting = ours[0]
+        for end in ours[1:]:
+            self._idle.put(end)
+        with suppress(OSError):
+            self._process = _spawn(self._module, [end.fileno() for end in theirs])
+        for end in theirs:
+            end.close()
+
     def are_ready(self) -> bool:
-        """Starts them, the first time. One thread at a time may ask."""
-        if self._starting is None:
-            ours, theirs = zip(*(Pipe() for _ in range(1 + self._count)), strict=True)
-            self._starting, descriptors = ours[0], [end.fileno() for end in theirs]
-            for end in ours[1:]:
-                self._idle.put(end)
-            with suppress(OSError):
-                self._process = _spawn(descriptors)
-            for end in theirs:
-                end.close()
-        return self._starting.poll()
+        """Starts them, if nothing has. One thread at a time may ask."""
+        self.start()
+        return self._starting is not None and self._starting.poll()
 
     def run(self, function: Callable[..., object], *args: object) -> None:
         """Returns when a worker has made this call, or has failed to."""
@@ -53,12 +69,29 @@ class Workers:
         """Call it once no `run` is under way."""
         while not self._idle.empty():
             self._idle.get().close()
-        if self._starting is not None:
-            with self._starting:
-                if self._process is not None:
-                    if not self._starting.poll():
-                        self._process.kill()
-                    self._process.wait()
+        if self._starting is None:
+            return
+        if self._process is not None:
+            if not self._starting.poll():
+                self._process.kill()
+            self._process.wait()
+        self._starting.close()
+        self._starting = self._process = None
+
+
+@contextmanager
+def compilers_ahead(module: str) -> Iterator[Compilers]:
+    """What `find_compilers` gives inside, so that they can start before the caller has PyTorch."""
+    with closing(Compilers(count_threads(), module)) as compilers:
+        token = _ahead.set(compilers)
+        try:
+            yield compilers
+        finally:
+            _ahead.reset(token)
+
+
+def find_compilers() -> Compilers:
+    return _ahead.get() or Compilers(count_threads())
 
 
 class _Pickler(pickle.Pickler):
@@ -68,12 +101,14 @@ class _Pickler(pickle.Pickler):
         return value.fn.__qualname__ if is_kernel else NotImplemented
 
 
-def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":
+def _spawn(module: str, descriptors: list[int]) -> "subprocess.Popen[bytes]":
     """`multiprocessing` would run the user's script again, or fork a process that has threads."""
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     return subprocess.Popen(
-        [sys.executable, "-P", __file__, *map(str, descriptors)],
-        stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+        [sys.executable, "-P", "-m", __name__, module, *map(str, descriptors)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
         pass_fds=descriptors,
         env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""},
     )
@@ -90,11 +125,11 @@ def _work(caller: Connection) -> None:
 
 def main() -> None:
     """Imports once what every worker needs, while Triton hashes its library, and forks them."""
-    starting, *callers = (Connection(int(word)) for word in sys.argv[1:])
+    starting, *callers = (Connection(int(word)) for word in sys.argv[2:])
     gc.disable()
     with ThreadPoolExecutor(1) as beside:
         beside.submit(import_module("triton.runtime.cache").triton_key)
-        import_module("tokenjet.kernels.launch")
+        import_module(sys.argv[1])
     gc.freeze()
     gc.enable()
     starting.close()
