@@ -1,5 +1,6 @@
 """Other processes compile for the engine, and it does without them when they fail."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -26,8 +27,8 @@ fate, front_ends, front_end = sys.argv[1], [], code_generator.ast_to_ttir
 code_generator.ast_to_ttir = lambda *a, **k: front_ends.append(1) or front_end(*a, **k)
 if fate == "missing":
     sys.executable = "/no/python"
-launch._workers.set(pool := Compilers(4))
-while not pool.are_ready():
+launch._compilers.set(pool := Compilers(4))
+while fate == "sound" and not pool.are_ready():
     time.sleep(0.05)
 calls = [CASES[name]() for name in sys.argv[2:]]
 kernels = [kernel for call in calls for kernel in compiled(90, call.kernel, *call.args)]
@@ -76,6 +77,20 @@ def test_a_pool_that_is_closed_while_it_starts_leaves_no_process():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_closing_is_final_and_waits_for_no_fork_that_holds_its_sockets():
+    with started(4) as workers:
+        fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,))
+        fork.start()
+    assert fork.is_alive()
+    fork.kill()
+    fork.join()
+    before = set(psutil.Process().children())
+    assert not workers.are_ready()
+    workers.run(int)
+    assert set(psutil.Process().children()) <= before
+
+
 def test_few_cores_start_no_process():
     before = set(psutil.Process().children())
     with closing(Compilers(3)) as workers:
@@ -86,4 +101,6 @@ def test_few_cores_start_no_process():
 def test_workers_that_were_made_ahead_are_found_only_inside_their_block():
     with compilers_ahead("tokenjet.runner") as workers:
         assert find_compilers() is workers
+        workers.close()
+        assert not find_compilers().closed
     assert find_compilers() is not workers

@@ -64,8 +64,9 @@ class StoredTensor:
         size = math.prod(shape) * self.dtype.itemsize
         if buffer is None or len(buffer) < size:
             buffer = torch.empty(size, dtype=torch.uint8)
+        buffer = buffer[:size]
         with self.path.open("rb") as file:
-            self._fill(file, (buffer := buffer[:size]).numpy().data, rows.start if rows else 0)
+            self._fill(file, buffer.numpy().data, rows.start if rows else 0)
         return buffer.view(self.dtype).view(shape)
 
     def _fill(self, file: BufferedReader, target: memoryview, first_row: int = 0) -> None:
@@ -137,7 +138,8 @@ def read_together(batch: Sequence[StoredTensor], buffer: Tensor) -> Tensor:
     first, space, end = batch[0], buffer.numpy().data, 0
     with first.path.open("rb") as file:
         for stored in batch:
-            stored._fill(file, space[end : (end := end + stored.size_bytes)])
+            stored._fill(file, space[end : end + stored.size_bytes])
+            end += stored.size_bytes
     return buffer[:end].view(first.dtype).view(-1, *first.shape[1:])
 
 

@@ -162,12 +162,12 @@ class Loader(TensorFiles):
 def _groups(tensors: Sequence[Stored]) -> Iterator[list[Any]]:
     """Neighbours that lie whole in one file, are alike and fit in a buffer. Others come alone."""
 
-    def kind(stored: Stored) -> tuple[Path, torch.dtype, int] | None:
+    def kind(stored: Stored) -> tuple[object, int]:
+        """What neighbours must share, and how many of them fit."""
         if type(stored) is not StoredTensor:
-            return None
-        return stored.path, stored.dtype, stored.size_bytes
+            return None, 1
+        return (stored.path, stored.dtype, stored.shape), max(_CHUNK_BYTES // stored.size_bytes, 1)
 
-    for shared, alike in itertools.groupby(tensors, kind):
-        count = max(_CHUNK_BYTES // shared[2], 1) if shared else 1
+    for (_, count), alike in itertools.groupby(tensors, kind):
         while group := [*itertools.islice(alike, count)]:
             yield group

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
@@ -34,49 +34,58 @@ class Compilers:
 
     def __init__(self, count: int, module: str = "tokenjet.kernels") -> None:
         self._count, self._module = count, module
+        self._to_start = count >= _FEWEST_CORES
         self._process: subprocess.Popen[bytes] | None = None
-        self._starting: Connection | None = None  # they close its other end when they are ready
+        self._ends: list[Connection] = []  # the first is closed from afar once they have started
         self._idle: SimpleQueue[Connection] = SimpleQueue()
+        self.closed = False
 
     def start(self) -> None:
         """Does nothing a second time, or where workers would not pay."""
-        if self._starting is not None or self._count < _FEWEST_CORES:
+        if self.closed or not self._to_start:
             return
-        ours, theirs = zip(*(Pipe() for _ in range(1 + self._count)), strict=True)
-        self._starting = ours[0]
-        for end in ours[1:]:
-            self._idle.put(end)
-        with suppress(OSError):
-            self._process = _spawn(self._module, [end.fileno() for end in theirs])
-        for end in theirs:
-            end.close()
+        self._to_start = False
+        with suppress(OSError), ExitStack() as stack:
+            descriptors = []
+            for _ in range(1 + self._count):
+                ours, theirs = Pipe()
+                self._ends.append(ours)
+                descriptors.append(stack.enter_context(theirs).fileno())
+            for end in self._ends[1:]:
+                self._idle.put(end)
+            self._process = _spawn(self._module, descriptors)
 
     def are_ready(self) -> bool:
-        """Starts them, if nothing has. One thread at a time may ask."""
+        """Whether `run` need not wait for their start, which may have failed. It begins that start.
+
+        One thread at a time may ask.
+        """
         self.start()
-        return self._starting is not None and self._starting.poll()
+        return self._process is not None and not self.closed and self._ends[0].poll()
 
     def run(self, function: Callable[..., object], *args: object) -> None:
         """Returns when a worker has made this call, or has failed to."""
         worker, call = self._idle.get(), io.BytesIO()
-        with suppress(OSError, EOFError, pickle.PicklingError, TypeError, AttributeError):
+        with suppress(Exception):
             _Pickler(call).dump((function, args))
             worker.send_bytes(call.getvalue())
             worker.recv_bytes()
         self._idle.put(worker)
 
     def close(self) -> None:
-        """Call it once no `run` is under way."""
-        while not self._idle.empty():
-            self._idle.get().close()
-        if self._starting is None:
+        """Waits for the calls that are under way."""
+        if self.closed:
             return
+        self.closed = True
         if self._process is not None:
-            if not self._starting.poll():
+            if not self._ends[0].poll():
                 self._process.kill()
+            for end in self._ends[1:]:  # to close it is not enough: a user's fork may hold a copy
+                with suppress(OSError):
+                    end.send_bytes(b"")
             self._process.wait()
-        self._starting.close()
-        self._starting = self._process = None
+        for end in self._ends:
+            end.close()
 
 
 @contextmanager
@@ -91,7 +100,8 @@ def compilers_ahead(module: str) -> Iterator[Compilers]:
 
 
 def find_compilers() -> Compilers:
-    return _ahead.get() or Compilers(count_threads())
+    ahead = _ahead.get()
+    return Compilers(count_threads()) if ahead is None or ahead.closed else ahead
 
 
 class _Pickler(pickle.Pickler):
@@ -115,8 +125,7 @@ def _spawn(module: str, descriptors: list[int]) -> "subprocess.Popen[bytes]":
 
 
 def _work(caller: Connection) -> None:
-    while True:  # until the caller closes its end, or dies
-        call = caller.recv_bytes()
+    while call := caller.recv_bytes():  # it raises if the caller dies
         with suppress(Exception):
             function, args = pickle.loads(call)
             function(*args)

@@ -43,7 +43,7 @@ PREFETCH_BYTES = 4 << 20
 _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
 _compiled: dict[Hashable, Any] = {}  # by kernel, device, and all that Triton specializes on
 _front_end = threading.Lock()
-_workers: ContextVar[Compilers | None] = ContextVar("workers", default=None)  # a pool thread's
+_compilers: ContextVar[Compilers | None] = ContextVar("compilers", default=None)  # of a thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,14 +181,14 @@ def _compile(source: Any, options: dict[str, Any], **rest: Any) -> Any:
     """`triton.compile`. What is not in the cache goes to a worker, once those are ready."""
     # Triton writes a check for each integer sum and product, only to drop it unless it debugs.
     rest["options"] = options | {"sanitize_overflow": options["debug"]}
-    if (workers := _workers.get()) is not None:
+    if (compilers := _compilers.get()) is not None:
         with suppress(_HandOverError):
-            return _compile_in_turn(source, rest, workers)
-        workers.run(_fill_cache, source, rest)
-    return _compile_in_turn(source, rest, None)
+            return _compile_in_turn(source, rest, compilers)
+        compilers.run(_fill_cache, source, rest)
+    return _compile_in_turn(source, rest, None)  # a hit in the cache, if a worker has done its job
 
 
-def _compile_in_turn(source: Any, settings: dict[str, Any], workers: Compilers | None) -> Any:
+def _compile_in_turn(source: Any, settings: dict[str, Any], compilers: Compilers | None) -> Any:
     """Threads take turns in the front end, which runs only for what is not in the cache.
 
     If they shared the GIL, the largest kernel would be the last to leave it for the back end.
@@ -196,7 +196,7 @@ def _compile_in_turn(source: Any, settings: dict[str, Any], workers: Compilers |
 
     def in_turn(*args: Any) -> Any:
         with _front_end:
-            if workers is not None and workers.are_ready():
+            if compilers is not None and compilers.are_ready():
                 raise _HandOverError
             return source.make_ir(*args)
 
@@ -250,10 +250,10 @@ def compiling(*, ignore_errors: bool = False) -> Iterator[None]:
     try:
         # Threads that load or compile want the GIL often and briefly, and would wait 5 ms for it.
         sys.setswitchinterval(5e-4)
-        knobs, workers = triton.knobs.compilation, find_compilers()
-        pool = ThreadPoolExecutor(count_threads(), initializer=_workers.set, initargs=(workers,))
+        knobs, compilers = triton.knobs.compilation, find_compilers()
+        pool = ThreadPoolExecutor(count_threads(), initializer=lambda: _compilers.set(compilers))
         in_pool = triton.AsyncCompileMode(pool, ignore_errors=True)
-        with knobs.scope(), closing(workers), pool, in_pool:
+        with knobs.scope(), closing(compilers), pool, in_pool:
             # Printing each stage's IR holds the GIL. The knob's setter would also call `setenv`,
             # which is not safe while threads load the weights.
             vars(knobs)["store_binary_only"] = True
