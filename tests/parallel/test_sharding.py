@@ -10,7 +10,7 @@ from tests import tiny
 from tests.parallel.threads import llm_on_threads
 from tokenjet import SamplingParams
 from tokenjet.checkpoint import Loader, Shard, build_decoder
-from tokenjet.checkpoint.files import TensorFiles
+from tokenjet.checkpoint.files import TensorFiles, read_together
 from tokenjet.core.errors import SettingError
 from tokenjet.parallel import collect_tensors
 from tokenjet.quant.stored import Share
@@ -106,7 +106,7 @@ def test_a_size_that_would_split_an_fp8_block_is_refused(tmp_path):
         build_decoder(loader, 8)
 
 
-def test_a_rank_reads_and_holds_only_its_slice(tmp_path):
+def test_a_rank_reads_and_holds_only_its_slice(tmp_path, monkeypatch):
     tiny.plain(tmp_path, "llama", num_key_value_heads=4, intermediate_size=128)
 
     def load(shard):
@@ -115,6 +115,10 @@ def test_a_rank_reads_and_holds_only_its_slice(tmp_path):
         ) as loader:
             read, stream = [], loader.stream
             loader.stream = lambda stored, write: (read.append(stored), stream(stored, write))
+            monkeypatch.setattr(
+                "tokenjet.checkpoint.loader.read_together",
+                lambda batch, buffer: read.extend(batch) or read_together(batch, buffer),
+            )
             model = build_decoder(loader, 1)
         matrices = [tensor for tensor in collect_tensors(model) if len(tensor) > 1 < tensor.dim()]
         read_bytes = sum(stored.size_bytes for stored in read if len(stored.shape) > 1)
