@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from tokenjet.core.host import count_cores
+from tokenjet.core.host import count_cores, spawn_module
 
 _FEWEST_CORES = 4  # with fewer, Triton's back end keeps them all busy from threads
 _ahead: ContextVar["Compilers | None"] = ContextVar("compilers", default=None)
@@ -53,7 +53,14 @@ class Compilers:
                 descriptors.append(stack.enter_context(theirs).fileno())
             for end in self._ends[1:]:
                 self._idle.put(end)
-            self._process = _spawn(self._module, descriptors)
+            self._process = spawn_module(
+                __name__,
+                (self._module, *descriptors),
+                descriptors,
+                {"CUDA_VISIBLE_DEVICES": ""},
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
 
     def are_ready(self) -> bool:
         """Whether `run` need not wait for their start, which may have failed. It begins that start.
@@ -109,19 +116,6 @@ class _Pickler(pickle.Pickler):
         """A kernel goes by its name, as a plain function does."""
         is_kernel = isinstance(value, sys.modules["triton"].JITFunction)
         return value.fn.__qualname__ if is_kernel else NotImplemented
-
-
-def _spawn(module: str, descriptors: list[int]) -> "subprocess.Popen[bytes]":
-    """`multiprocessing` would run the user's script again, or fork a process that has threads."""
-    paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, module, *map(str, descriptors)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        pass_fds=descriptors,
-        env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""},
-    )
 
 
 def _work(caller: Connection) -> None:

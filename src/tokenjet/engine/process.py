@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from typing import cast
 import msgspec
 
 from tokenjet.core.errors import EngineError, TokenjetError
+from tokenjet.core.host import spawn_module
 from tokenjet.core.log import log_to_stderr
 from tokenjet.core.settings import EngineSettings
 from tokenjet.core.step import Limits
@@ -51,7 +51,8 @@ class ProcessClient(EngineClient, asyncio.Protocol):
         self._silent_ticks = 0
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = _spawn(theirs.fileno(), settings)
+            arguments = theirs.fileno(), json.dumps(asdict(settings))
+            self._process = spawn_module(MAIN_MODULE, arguments, [theirs.fileno()], process_group=0)
         connect = event_loop.create_unix_connection(lambda: self, sock=self._socket)
         self._connected = event_loop.create_task(connect)
         self._watcher = event_loop.create_task(self._watch())
@@ -124,17 +125,6 @@ class ProcessClient(EngineClient, asyncio.Protocol):
             self._fail(EngineError(message))
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-
-
-def _spawn(descriptor: int, settings: EngineSettings) -> "subprocess.Popen[bytes]":
-    """A fresh interpreter that imports from where this one does, and not from the directory."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", MAIN_MODULE, str(descriptor), json.dumps(asdict(settings))],
-        stdin=subprocess.DEVNULL,
-        pass_fds=[descriptor],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        process_group=0,
-    )
 
 
 def _describe_exit(status: int) -> str:

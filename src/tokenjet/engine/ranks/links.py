@@ -18,6 +18,7 @@ from datetime import timedelta
 from typing import Any
 
 from tokenjet.core.errors import EngineError
+from tokenjet.core.host import spawn_module
 from tokenjet.engine.ranks.layout import Torchrun
 
 WORKER_MODULE = "tokenjet.engine.ranks.worker"
@@ -79,13 +80,8 @@ def spawn(rank: int, size: int, store: StoreFile) -> Link:
     (commands, their_commands), (health, their_health) = socket.socketpair(), socket.socketpair()
     with their_commands, their_health:
         descriptors = their_commands.fileno(), their_health.fileno()
-        arguments = map(str, (rank, size, *descriptors, store.path))
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", WORKER_MODULE, *arguments],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors + store.descriptors,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
+        arguments = rank, size, *descriptors, store.path
+        process = spawn_module(WORKER_MODULE, arguments, descriptors + store.descriptors)
     return Link(rank, commands, health, process)
 
 
