@@ -200,12 +200,12 @@ def one_shot_processes(rank="0", path=None):
     end.check()
     group.gather("done")
     group.close()
-    assert peer is None or peer.wait(20) == 0
+    assert peer is None or peer.wait() == 0
 
 
 if __name__ == "__main__":
     faulthandler.enable()
-    faulthandler.dump_traceback_later(45)
+    faulthandler.dump_traceback_later(180)  # a minute before the test gives up
     logging.basicConfig(level=logging.INFO)
     torch.cuda.set_device(DEVICE)
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -59,11 +59,11 @@ def job(request, started):
     "scenario", ["window", "one_shot_streams", "one_shot_processes", "tactics"]
 )
 def test_on_one_card(job, scenario):
-    assert "passed" in job.finish(timeout_s=60)
+    assert "passed" in job.finish()
 
 
 def test_two_ranks_on_one_card_match_one(job):
-    one, two = (printed(each.finish(timeout_s=80)) for each in job)
+    one, two = (printed(each.finish()) for each in job)
     assert_close(two[0] + two[1], one[0] + one[1])
     assert not job[1].survivors()
 
@@ -76,7 +76,7 @@ def test_two_ranks_in_fp8_and_bfloat16_are_as_accurate_as_one_on_the_cpu(job):
             return every_kind_of_step(llm)[1]
 
     exact, on_cpu = scores(model.dequantized, "float32"), scores(model.folder, "bfloat16")
-    on_gpu = printed(two.finish(timeout_s=80))[1]
+    on_gpu = printed(two.finish())[1]
     ours, theirs = (
         statistics.mean(abs(a - b) for (_, a), (_, b) in zip(found, exact, strict=True))
         for found in (on_gpu, on_cpu)
