@@ -44,7 +44,7 @@ def printed(output):
 
 def main(folder, settings, mode=None):
     if mode == "long":
-        faulthandler.dump_traceback_later(70)
+        faulthandler.dump_traceback_later(180)
     llm = LLM(folder, skip_tokenizer_init=True, **json.loads(settings))
     found = every_kind_of_step(llm) if mode == "long" else logprobs(llm)
     sys.stdout.write(f"logprobs {json.dumps(found)}\n")
